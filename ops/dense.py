@@ -1,0 +1,68 @@
+"""The dense linear layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quiree.ops.draw import Draw
+from quiree.ops.op import Example, Op
+from quiree.runtime.checks import check_dtype, check_shape
+from quiree.runtime.dtypes import FLOATS, HostArray
+from quiree.runtime.errors import about
+
+
+def linear(x: Any, weight: Any) -> jax.Array:
+    """`x @ weight.T`, summed in f32 and rounded once to x's dtype.
+
+    x: [..., K].  weight: [N, K].  Result: [..., N].  Each is bf16, f16 or f32.
+    """
+    with about("linear"):
+        _, k = check_shape("weight", weight, "N", "K")
+        check_dtype("weight", weight, *FLOATS)
+        check_shape("x", x, "...", k, why=f"for a weight of shape {weight.shape}")
+        check_dtype("x", x, *FLOATS)
+    result: jax.Array = LINEAR(x, weight)
+    return result
+
+
+def times_transposed(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight.T` in f32 throughout, also on devices whose default precision is lower."""
+    return jnp.matmul(x.astype(jnp.float32), weight.astype(jnp.float32).T, precision="highest")
+
+
+def _definition(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return times_transposed(x, weight).astype(x.dtype)
+
+
+def _reference(x: HostArray, weight: HostArray) -> HostArray:
+    return x.astype(np.float64) @ weight.astype(np.float64).T
+
+
+def _example(
+    draw: Draw, *, tokens: int = 1, k: int, n: int, dtype: str = "bf16", outliers: bool = False
+) -> Example:
+    return Example({"x": draw.activations(tokens, k, dtype, outliers), "weight": draw.uniform((n, k), dtype)})
+
+
+LINEAR = Op(
+    function=linear,
+    definition=_definition,
+    reference=_reference,
+    example=_example,
+    rows=(0,),
+    cases=[
+        {"tokens": 4, "k": 128, "n": 128, "dtype": "f32", "seed": 17},
+        {"tokens": 1, "k": 576, "n": 33, "dtype": "bf16"},
+        {"tokens": 37, "k": 203, "n": 70, "dtype": "f16", "outliers": True},
+    ],
+    more_cases=[
+        *(
+            {"tokens": 2, "k": 4096, "n": 4096, "dtype": dtype, "seed": 31}
+            for dtype in ("bf16", "f16", "f32")
+        ),
+        *({"tokens": 130, "k": 576, "n": 1536, "dtype": dtype} for dtype in ("bf16", "f16", "f32")),
+        {"tokens": 2, "k": 3, "n": 1, "dtype": "bf16"},
+    ],
+)

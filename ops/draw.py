@@ -1,0 +1,59 @@
+"""Seeded inputs for the ops' cases."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quiree.runtime.checks import check_positive
+from quiree.runtime.dtypes import U32, HostArray
+from quiree.runtime.errors import ArgumentError
+from quiree.runtime.quantized import AffineWeight, check_affine_format
+from quiree.runtime.samples import Sample
+from quiree.runtime.trees import Tensor
+
+MAX_TENSOR_BYTES = 2**32 - 1
+
+
+def check_size(name: str, tensor: Tensor) -> None:
+    """Kernels index with 32 bits, and a Vulkan binding spans less than 4 GiB."""
+    if tensor.size >= 2**31 or tensor.nbytes > MAX_TENSOR_BYTES:
+        raise ArgumentError(f"{name} is {tensor}; a tensor must have under 2**31 elements and under 4 GiB")
+
+
+class Draw:
+    """Makes input number n from `seed + n`, and remembers how, so that a bundle need not store it."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._next_seed = seed
+        self._drawn: dict[int, tuple[HostArray, Sample]] = {}
+
+    def uniform(self, shape: Sequence[int], dtype: object, low: float = -1, high: float = 1) -> HostArray:
+        """A read-only array with values in `[low, high)`. Copy it to change it."""
+        sample = Sample(Tensor.of(shape, dtype), float(low), float(high), self._next_seed)
+        check_size("an input", sample.tensor)
+        array = sample.make()
+        array.flags.writeable = False
+        self._next_seed += 1
+        self._drawn[id(array)] = array, sample
+        return array
+
+    def sample_of(self, array: HostArray) -> Sample | None:
+        return self._drawn[id(array)][1] if id(array) in self._drawn else None
+
+    def activations(self, tokens: int, k: int, dtype: object, outliers: bool = False) -> HostArray:
+        """[tokens, K]. With `outliers`, one channel in 50 is 100 times the rest."""
+        x = self.uniform((tokens, k), dtype)
+        return (x * np.where(np.arange(k) % 50 == 7, 100, 1)).astype(x.dtype) if outliers else x
+
+    def affine(self, shape: Sequence[int], dtype: object, bits: int, group_size: int) -> AffineWeight:
+        """A weight of logical shape [N, K] or [E, N, K], with scales of both signs."""
+        *rows, k = shape
+        check_affine_format(bits, group_size, k)
+        groups, reach = (*rows, k // group_size), check_positive("k", k) ** -0.5
+        return AffineWeight(
+            self.uniform((*rows, k * bits // 32), U32, 0, 2**32),
+            self.uniform(groups, dtype, -2 * reach / 2**bits, 2 * reach / 2**bits),
+            self.uniform(groups, dtype, -reach, reach),
+            bits=bits,
+            group_size=group_size,
+        )

@@ -1,0 +1,1 @@
+"""Loads and calls bundles. Nothing here imports JAX or IREE's compiler."""

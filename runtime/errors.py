@@ -1,0 +1,59 @@
+"""The errors that quiree raises."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class Error(Exception):
+    """The base of every error that quiree raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument, or a file that it names, is not what was needed."""
+
+
+class BundleError(ArgumentError):
+    """A bundle is damaged, or was built for another version."""
+
+
+class TargetError(Error):
+    """A target can't run on this machine, or its device failed."""
+
+
+class CheckError(Error):
+    """A device gave a wrong answer to a check case."""
+
+
+class CompileError(Error):
+    """A program could not be compiled for a target."""
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> ArgumentError:
+    """The error for a name that is not among `valid`, with the nearest one that is."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+    listed = ", ".join(names[:24]) + (f" and {len(names) - 24} more" if len(names) > 24 else "")
+    return ArgumentError(f"unknown {kind} {name!r}{hint}; valid: {listed or 'none'}")
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Puts `subject` in front of the message of an argument error raised inside."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise type(error)(f"{subject}: {error}") from None
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turns a failed import into the command that installs the extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Error(
+            f"{purpose} needs {error.name}, which is not installed; "
+            f"in quiree's source folder, run: pip install '.[{extra}]'"
+        ) from None

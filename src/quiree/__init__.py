@@ -1,0 +1,6 @@
+"""Quantized LLM inference kernels, written once in JAX and compiled ahead of time by IREE."""
+
+from quiree.runtime.errors import Error
+from quiree.runtime.quantized import AffineWeight
+
+__all__ = ["AffineWeight", "Error"]
