@@ -1,13 +1,21 @@
 """Seeded inputs for the ops' cases."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from quiree.runtime.checks import check_positive
-from quiree.runtime.dtypes import U32, HostArray
+from quiree.runtime.dtypes import F32, FLOATS, SHORT_NAMES, U32, HostArray
 from quiree.runtime.errors import ArgumentError
-from quiree.runtime.quantized import AffineWeight, check_affine_format
+from quiree.runtime.quantized import (
+    KV_FORMATS,
+    AffineWeight,
+    QuantizedKV,
+    check_affine_format,
+    check_kv_format,
+    kv_shapes,
+)
 from quiree.runtime.samples import Sample
 from quiree.runtime.trees import Tensor
 
@@ -18,6 +26,10 @@ def check_size(name: str, tensor: Tensor) -> None:
     """Kernels index with 32 bits, and a Vulkan binding spans less than 4 GiB."""
     if tensor.size >= 2**31 or tensor.nbytes > MAX_TENSOR_BYTES:
         raise ArgumentError(f"{name} is {tensor}; a tensor must have under 2**31 elements and under 4 GiB")
+
+
+def in_every_dtype(*cases: dict[str, Any]) -> list[dict[str, Any]]:
+    return [case | {"dtype": SHORT_NAMES[dtype]} for case in cases for dtype in FLOATS]
 
 
 class Draw:
@@ -55,5 +67,25 @@ class Draw:
             self.uniform(groups, dtype, -2 * reach / 2**bits, 2 * reach / 2**bits),
             self.uniform(groups, dtype, -reach, reach),
             bits=bits,
+            group_size=group_size,
+        )
+
+    def shuffled(self, *shape: int) -> HostArray:
+        """int32 rows that each hold 0, 1, 2, ... in a random order."""
+        return self.uniform(shape, F32).argsort(kind="stable").astype(np.int32)
+
+    def quantized_kv(self, shape: Sequence[int], format: str, group_size: int | None = None) -> QuantizedKV:
+        """Rows of logical shape [..., D] that decode to values near [-1, 1]."""
+        group_size = check_kv_format(format, group_size)
+        codes, scales = kv_shapes(shape, group_size)
+        dtype, top = KV_FORMATS[format]
+        if format != "int4":
+            drawn = self.uniform(codes, dtype, -top, top + 1), self.uniform(scales, F32, 0.5 / top, 1.5 / top)
+            return QuantizedKV(*drawn, format=format)
+        return QuantizedKV(
+            self.uniform(codes, dtype, 0, 256),
+            self.uniform(scales, F32, 1 / top, 3 / top),
+            self.uniform(scales, F32, -1.5, -0.5),
+            format=format,
             group_size=group_size,
         )
