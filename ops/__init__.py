@@ -4,6 +4,41 @@ from quiree.runtime.errors import needs_extra
 
 with needs_extra("compile", "quiree.ops"):
     from quiree.ops.affine import affine_linear
+    from quiree.ops.argmax import argmax_rows
     from quiree.ops.dense import linear
+    from quiree.ops.elementwise import residual_add, silu_mul
+    from quiree.ops.kv_cache import kv_cache_append, kv_cache_update
+    from quiree.ops.kv_quantization import (
+        dequantize_kv_fp8_per_token,
+        dequantize_kv_int4,
+        dequantize_kv_int8,
+        quantize_kv_fp8_per_token,
+        quantize_kv_int4,
+        quantize_kv_int8,
+        to_fp8,
+    )
+    from quiree.ops.layout import split_qkv, transpose_head_to_token
+    from quiree.ops.norms import fused_add_rms_norm, rms_norm
+    from quiree.ops.rope import qk_norm_rope
 
-__all__ = ["affine_linear", "linear"]
+__all__ = [
+    "affine_linear",
+    "argmax_rows",
+    "dequantize_kv_fp8_per_token",
+    "dequantize_kv_int4",
+    "dequantize_kv_int8",
+    "fused_add_rms_norm",
+    "kv_cache_append",
+    "kv_cache_update",
+    "linear",
+    "qk_norm_rope",
+    "quantize_kv_fp8_per_token",
+    "quantize_kv_int4",
+    "quantize_kv_int8",
+    "residual_add",
+    "rms_norm",
+    "silu_mul",
+    "split_qkv",
+    "to_fp8",
+    "transpose_head_to_token",
+]
