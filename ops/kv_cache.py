@@ -9,10 +9,10 @@ import numpy as np
 from quiree.ops.draw import Draw, in_every_dtype
 from quiree.ops.kv_quantization import quantize_rows, reference_quantize
 from quiree.ops.op import Example, Guard, Op
-from quiree.ops.options import count_option, scalar_operand
+from quiree.ops.options import check_indices, count_option, scalar_operand
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.compare import AnyOf
-from quiree.runtime.dtypes import FLOATS, FP8, I8, I32, U8, HostArray
+from quiree.runtime.dtypes import FLOATS, FP8, I8, U8, HostArray
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import Limits, cache_slices, span_within
 from quiree.runtime.quantized import QuantizedKV
@@ -97,11 +97,6 @@ def check_cache(name: str, cache: Any, *axes: str) -> tuple[int, ...]:
             cache.check()
         cache = jax.ShapeDtypeStruct(cache.shape, jnp.float32)
     return check_shape(name, cache, *axes)
-
-
-def check_indices(name: str, array: Any, *axes: int | str, why: str = "") -> tuple[int, ...]:
-    check_dtype(name, array, I32)
-    return check_shape(name, array, *axes, why=why)
 
 
 def _update_definition(

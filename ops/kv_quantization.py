@@ -248,14 +248,16 @@ def _decode_reference(
     return reference_decode(_record(format, *arrays, group_size=group_size))
 
 
-def rows_example(draw: Draw, *, tokens: int = 1, dim: int, dtype: str = "bf16") -> Example:
+def _rows_example(draw: Draw, *, tokens: int = 1, dim: int, dtype: str = "bf16") -> Example:
     return Example({"x": draw.uniform((tokens, dim), dtype, -2, 2)})
 
 
 def _groups_example(
     draw: Draw, *, tokens: int = 1, dim: int, group_size: int = DEFAULT_KV_GROUP_SIZE, dtype: str = "bf16"
 ) -> Example:
-    return Example(rows_example(draw, tokens=tokens, dim=dim, dtype=dtype).arrays, {"group_size": group_size})
+    return Example(
+        _rows_example(draw, tokens=tokens, dim=dim, dtype=dtype).arrays, {"group_size": group_size}
+    )
 
 
 def _int8_codes_example(draw: Draw, *, tokens: int = 1, dim: int, dtype: str = "f32") -> Example:
@@ -293,7 +295,7 @@ QUANTIZE_KV_INT8 = Op(
     function=quantize_kv_int8,
     definition=functools.partial(quantize_rows, format="int8"),
     reference=functools.partial(reference_quantize, format="int8"),
-    example=rows_example,
+    example=_rows_example,
     rows=(0,),
     cases=[{"tokens": 7, "dim": 83}],
     more_cases=_PER_ROW_CASES,
@@ -303,7 +305,7 @@ QUANTIZE_KV_FP8_PER_TOKEN = Op(
     function=quantize_kv_fp8_per_token,
     definition=functools.partial(quantize_rows, format="fp8"),
     reference=functools.partial(reference_quantize, format="fp8"),
-    example=rows_example,
+    example=_rows_example,
     rows=(0,),
     cases=[{"tokens": 7, "dim": 83, "dtype": "f32"}],
     more_cases=_PER_ROW_CASES,

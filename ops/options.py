@@ -1,4 +1,4 @@
-"""Checks on options and scalars, which return each in the form that an op is given."""
+"""Checks on options and index operands, which return each in the form that an op is given."""
 
 from numbers import Real
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from quiree.ops.op import index_operand
-from quiree.runtime.checks import check_choice, check_positive, check_shape
-from quiree.runtime.dtypes import SHORT_NAMES, DType, parse_dtype
+from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
+from quiree.runtime.dtypes import I32, SHORT_NAMES, DType, parse_dtype
 from quiree.runtime.errors import ArgumentError, about
 
 _F32_MAX = float(np.finfo(np.float32).max)
@@ -36,3 +36,8 @@ def scalar_operand(name: str, value: Any) -> Any:
     operand = index_operand(name, value)
     check_shape(name, operand)
     return operand
+
+
+def check_indices(name: str, array: Any, *axes: int | str, why: str = "") -> tuple[int, ...]:
+    check_dtype(name, array, I32)
+    return check_shape(name, array, *axes, why=why)
