@@ -25,6 +25,7 @@ from quiree.runtime.errors import ArgumentError, about, unknown_name
 from quiree.runtime.files import PathLike
 from quiree.runtime.trees import Tensor
 
+LFS_POINTER = b"version https://git-lfs"
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _MAX_AXES = 64  # NumPy's.
 _LENGTH_BYTES = 8
@@ -35,7 +36,7 @@ _DTYPES = {
     "U8": dtypes.U8, "U16": dtypes.U16, "U32": dtypes.U32,
 }  # fmt: skip
 _OTHER_FORMATS = {
-    b"version https://git-lfs": "a Git LFS pointer, not the weights; run `git lfs pull` in its repository",
+    LFS_POINTER: "a Git LFS pointer, not the weights; run `git lfs pull` in its repository",
     b"GGUF": "a GGUF file, not a safetensors file",
     b"PK\x03\x04": "a zip archive, such as a PyTorch pickle, not a safetensors file",
 }
