@@ -43,7 +43,10 @@ def _quantize(name: str, matrix: Any, bits: int, group_size: int) -> AffineWeigh
     check_choice("group_size", group_size, GROUP_SIZES)
     check_affine_format(bits, int(group_size), k)
     bits, group_size = int(bits), int(group_size)
-    matrix = np.asarray(matrix)
+    try:
+        matrix = np.asarray(matrix)
+    except (TypeError, RuntimeError) as error:
+        raise ArgumentError(f"NumPy can't read {name} ({error}); give a NumPy array") from None
     packed = np.empty((*bank, n, k * bits // 32), U32)
     scales, offsets = (np.empty((*bank, n, k // group_size), dtype) for _ in range(2))
     rows = max(1, _BLOCK_ELEMENTS // k)
