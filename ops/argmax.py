@@ -27,10 +27,12 @@ def argmax_rows(x: Any) -> jax.Array:
 
 
 def _definition(x: jax.Array) -> jax.Array:
-    wide, n = x.astype(jnp.float32), x.shape[-1]
-    values = jnp.where(jnp.isnan(wide), -jnp.inf, wide)
-    # Two plain reductions leave no device a choice between ties.
-    return jnp.where(values == values.max(-1, keepdims=True), jnp.arange(n, dtype=jnp.int32), n - 1).min(-1)
+    n = x.shape[-1]
+    highest = jnp.where(jnp.isnan(x), -jnp.inf, x).max(-1, keepdims=True)
+    # Two plain reductions leave no device a choice between ties. Fused, they overrun a GPU's shared memory.
+    highest = jax.lax.optimization_barrier(highest)
+    columns = jnp.arange(n, dtype=jnp.int32)
+    return jnp.where((x == highest) | (highest == -jnp.inf), columns, n - 1).min(-1)
 
 
 def _reference(x: HostArray) -> HostArray:

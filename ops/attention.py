@@ -152,6 +152,8 @@ def _attend(
     scores = scale * jnp.einsum("bhgtd,bhcd->bhgtc", grouped, k, precision="highest")
     if soft_cap is not None:
         scores = soft_cap * jnp.tanh(scores / soft_cap)
+    # Fused into a reduction, the mask's index arithmetic does not compile to SPIR-V.
+    visible = jax.lax.optimization_barrier(visible)
     shown = visible[:, None, None]
     highest = jnp.where(shown, scores, -jnp.inf).max(-1, keepdims=True)
     weights = jnp.where(shown, jnp.exp(scores - highest), 0)
