@@ -1,0 +1,1 @@
+"""How ops run fast: each target's variants, kernels and tuning tables."""

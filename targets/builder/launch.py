@@ -1,0 +1,159 @@
+"""Builds a kernel's executable, and calls it from a JAX function."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from iree.compiler import ir
+
+from quiree.runtime.trees import Tensor
+from quiree.targets.builder.emit import Backend, at_entry, building, emit
+from quiree.targets.builder.memory import Buffer, unit_type
+
+# The custom call that the compiler turns into a dispatch, and the stand-in for its symbol.
+DISPATCH = "quiree.dispatch"
+_UNNAMED = "unnamed_kernel"
+_MAX_WORKGROUPS = 65535
+
+
+@dataclass(frozen=True)
+class Cores:
+    """A CPU grid: `per_core` workgroups for each core of the running machine, and at most `items`."""
+
+    items: int
+    per_core: int = 1
+
+    def count_region(self) -> str:
+        return f"""
+          %known, %cores = hal.device.query<%device : !hal.device> key("hal.dispatch" :: "concurrency")
+              : i1, i32 = 1 : i32
+          %count = arith.index_cast %cores : i32 to index
+          %per_core = arith.constant {self.per_core} : index
+          %items = arith.constant {self.items} : index
+          %wanted = arith.muli %count, %per_core : index
+          %x = arith.minui %wanted, %items : index
+          %y = arith.constant 1 : index
+          %z = arith.constant 1 : index"""
+
+    @property
+    def threads(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A GPU grid: up to three counts of workgroups, each of `threads` threads."""
+
+    counts: tuple[int, ...]
+    threads: int
+
+    def count_region(self) -> str:
+        if max(self.counts) > _MAX_WORKGROUPS:
+            raise ValueError(f"a grid of {self.counts} exceeds Vulkan's {_MAX_WORKGROUPS} on one axis")
+        counts = zip("xyz", (*self.counts, 1, 1), strict=False)
+        return "\n".join(f"%{axis} = arith.constant {count} : index" for axis, count in counts)
+
+
+def launch(
+    name: str,
+    backend: Backend,
+    grid: Cores | Blocks,
+    body: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Sequence[Tensor] = (),
+    updated: Sequence[Any] = (),
+) -> list[jax.Array]:
+    """Runs `body(*inputs, *updated, *outputs)` on buffers, and returns `updated`, then `outputs`.
+
+    An input may be None, and the body then gets None. `updated` arrays are changed in place.
+    """
+    arrays = [array for array in (*inputs, *updated) if array is not None]
+    bindings = [Tensor.of(array.shape, array.dtype) for array in arrays] + list(outputs)
+    read_only = len(arrays) - len(updated)
+
+    def fill(buffers: list[Buffer]) -> None:
+        remaining = iter(buffers)
+        given = [None if array is None else next(remaining) for array in inputs]
+        body(*given, *remaining)
+
+    source = _executable(backend, grid, bindings, read_only, fill)
+    symbol = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
+    results = bindings[read_only:]
+    call = jax.ffi.ffi_call(
+        DISPATCH,
+        [jax.ShapeDtypeStruct(result.shape, _signed(result.dtype)) for result in results],
+        input_output_aliases={read_only + index: index for index in range(len(updated))},
+    )
+    signed = [jax.lax.bitcast_convert_type(array, _signed(array.dtype)) for array in arrays]
+    raw = call(
+        *signed, name=name, symbol=symbol, source=source.replace(_UNNAMED, symbol), updated=len(updated)
+    )
+    return [
+        jax.lax.bitcast_convert_type(array, result.dtype) for array, result in zip(raw, results, strict=True)
+    ]
+
+
+def _signed(dtype: Any) -> Any:
+    """IREE can't dispatch on a tensor of unsigned integers."""
+    return np.dtype(f"i{dtype.itemsize}") if dtype.kind == "u" else dtype
+
+
+@functools.cache
+def mlir_context() -> Any:
+    context = ir.Context()
+    context.load_all_available_dialects()
+    return context
+
+
+def _executable(
+    backend: Backend,
+    grid: Cores | Blocks,
+    bindings: Sequence[Tensor],
+    read_only: int,
+    fill: Callable[[list[Buffer]], None],
+) -> str:
+    """A `hal.executable.source`: chained dispatches of a `stream.executable` fail under SPIR-V."""
+    access = ["ReadOnly|Indirect"] * read_only + ["Indirect"] * (len(bindings) - read_only)
+    listed = ", ".join(f'#hal.pipeline.binding<storage_buffer, "{flags}">' for flags in access)
+    layout = f"#hal.pipeline.layout<bindings = [{listed}], flags = Indirect>"
+    with mlir_context(), ir.Location.unknown():
+        module = ir.Module.parse(f"""
+          hal.executable.source private @{_UNNAMED} {{
+            hal.executable.export public @{_UNNAMED} ordinal(0) layout({layout})
+                count(%device: !hal.device) -> (index, index, index) {{
+              {grid.count_region()}
+              hal.return %x, %y, %z : index, index, index
+            }}
+            builtin.module {{
+              func.func @{_UNNAMED}() attributes {{translation_info = #iree_codegen.translation_info<
+                  pipeline = #iree_codegen.no_pipeline workgroup_size = [{grid.threads}, 1, 1]>}} {{ return }}
+            }}
+          }}""")
+        function = (
+            module.body.operations[0].regions[0].blocks[0].operations[1].regions[0].blocks[0].operations[0]
+        )
+        with building(backend, function.regions[0].blocks[0]):
+            fill([_bind(layout, number, tensor, backend) for number, tensor in enumerate(bindings)])
+        module.operation.verify()
+        return str(module.body.operations[0].get_asm(use_local_scope=True, assume_verified=True))
+
+
+def _bind(layout: str, number: int, tensor: Tensor, backend: Backend) -> Buffer:
+    @functools.cache
+    def memref(unit: int) -> Any:
+        shape = f"{max(tensor.nbytes // unit, 1)}x{unit_type(unit)}"
+        with at_entry():
+            return emit(
+                "hal.interface.binding.subspan",
+                result=ir.Type.parse(f"memref<{shape}, #hal.descriptor_type<storage_buffer>>"),
+                layout=layout,
+                binding=f"{number} : index",
+                alignment=f"{tensor.dtype.itemsize if backend == 'cpu' else 16} : index",
+                operandSegmentSizes="array<i32: 0, 0>",
+            )
+
+    return Buffer(memref, tensor.size, tensor.dtype)

@@ -1,0 +1,38 @@
+"""Every variant that quiree compiles for, and what a target's bare name stands for."""
+
+from collections.abc import Iterable
+
+from quiree.runtime.devices import Request
+from quiree.runtime.errors import ArgumentError, unknown_name
+from quiree.runtime.hardware import cpu_features
+from quiree.targets import cpu, cuda, vulkan
+from quiree.targets.variant import Variant
+
+# Within a target, the fastest comes first.
+VARIANTS: dict[str, Variant] = {v.name: v for v in (*cpu.VARIANTS, *vulkan.VARIANTS, *cuda.VARIANTS)}
+
+
+def _defaults(target: str) -> list[Variant]:
+    if target == "cuda":
+        return [VARIANTS["cuda:sm_90"], VARIANTS["cuda:sm_80"]]
+    variants = [variant for variant in VARIANTS.values() if variant.target == target]
+    if target != "cpu":
+        return variants
+    usable = [variant for variant in variants if cpu_features().issuperset(variant.requires)]
+    if not usable:
+        raise ArgumentError(f"no variant fits this CPU; name one of {', '.join(v.name for v in variants)}")
+    return usable[:1]
+
+
+def resolve(targets: str | Iterable[str]) -> list[Variant]:
+    """The variants that these names ask for, each once, fastest first within a target."""
+    chosen: set[str] = set()
+    for text in [targets] if isinstance(targets, str) else targets:
+        request = Request.parse(text)
+        if request.variant is not None and request.variant not in VARIANTS:
+            valid = [name for name, variant in VARIANTS.items() if variant.target == request.target]
+            raise unknown_name("target", text, dict.fromkeys([request.target, *valid]))
+        chosen.update([request.variant] if request.variant else [v.name for v in _defaults(request.target)])
+    if not chosen:
+        raise ArgumentError("no target was given; name at least one, such as 'cpu'")
+    return [variant for name, variant in VARIANTS.items() if name in chosen]

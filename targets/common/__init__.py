@@ -1,0 +1,1 @@
+"""Kernels that one source gives to both CPUs and GPUs."""

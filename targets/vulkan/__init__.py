@@ -1,0 +1,27 @@
+"""Any Vulkan 1.3 device with 8-bit and 16-bit storage."""
+
+from quiree.targets.variant import Variant
+
+# IREE's default description lacks narrow storage, which corrupts bf16, f16 and int8 results. Its
+# named ones each assume a subgroup size, which corrupts reductions on other devices.
+_DESCRIPTION = (
+    '#iree_gpu.target<arch = "", features = "spirv:v1.6,cap:Shader", wgp = <'
+    "compute = fp32|fp16|int32|int16|int8, storage = b32|b16|b8, subgroup = none, "
+    "subgroup_size_choices = [64], max_workgroup_sizes = [256, 256, 64], "
+    "max_thread_count_per_workgroup = 256, max_workgroup_memory_bytes = 32768, "
+    "max_workgroup_counts = [65535, 65535, 65535]>>"
+)
+_DEVICE = (
+    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
+    f"{{iree_codegen.target_info = {_DESCRIPTION}}}>]>"
+)
+
+VARIANTS = [
+    Variant(
+        name="vulkan",
+        requires=("storageBuffer8BitAccess", "storageBuffer16BitAccess", "shaderInt8", "shaderFloat16"),
+        flags=(f"--iree-hal-target-device={_DEVICE}",),
+        backend="spirv",
+        kernel_packages=("simt", "common"),
+    )
+]
