@@ -71,7 +71,7 @@ def _round_to_int8(x: jax.Array, group_size: int) -> jax.Array:
         jnp.full(groups.shape, 127.0)
     )
     step = jax.lax.optimization_barrier(jnp.where(step < 2.0**-126, 1, step))
-    return (jnp.round(groups / step) * step).reshape(x.shape)
+    return jnp.reshape(jnp.round(groups / step) * step, x.shape)
 
 
 def _definition(
@@ -96,7 +96,7 @@ def reference_rows(weight: AffineWeight, rows: Any) -> HostArray:
     eights[..., : weight.bits] = stream.reshape(*eights.shape[:-1], weight.bits)
     shifts = np.arange(8, dtype=np.uint64) * np.uint64(weight.bits)
     codes = (eights.view("<u8") >> shifts).astype(np.uint8) & (2**weight.bits - 1)
-    values = codes.reshape(*stream.shape[:-1], -1, weight.group_size).astype(np.float64)
+    values: HostArray = codes.reshape(*stream.shape[:-1], -1, weight.group_size).astype(np.float64)
     values *= weight.scales[rows].astype(np.float64)[..., None]
     values += weight.offsets[rows].astype(np.float64)[..., None]
     return values.reshape(*stream.shape[:-1], weight.k)

@@ -110,12 +110,13 @@ class Op:
         if flags == is_rows and all(array.ndim > 2 for array, flag in pairs if flag):
             merged = [jax.lax.collapse(array, 0, 2) if flag else array for array, flag in pairs]
             results = jax.tree.map(
-                lambda rows: rows.reshape(size, -1, *rows.shape[1:]), marked(*structure.unflatten(merged))
+                lambda rows: rows.reshape(size, -1, *rows.shape[1:]),
+                marked(*jax.tree.unflatten(structure, merged)),
             )
         else:
             results = jax.lax.map(
                 lambda at: marked(
-                    *structure.unflatten([jnp.asarray(a)[at] if flag else a for a, flag in pairs])
+                    *jax.tree.unflatten(structure, [jnp.asarray(a)[at] if flag else a for a, flag in pairs])
                 ),
                 jnp.arange(size),
             )

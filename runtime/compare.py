@@ -117,9 +117,9 @@ def _compare_values(expected: HostArray, output: HostArray, tier: float) -> Verd
     excess = np.asarray(
         error / (8 * math.sqrt(tier) * np.maximum(np.abs(expected), rms if rms >= 1e-15 else 1))
     )
-    problem = None
+    problem = ""
     if not score < tier:
         problem = f"NMSE {score:.2g} is not below {tier:.2g}"
     elif excess.max() > 1:
         problem = f"one element is off by {excess.max():.3g} times its allowance"
-    return Verdict(problem, tier, score, float(error.max()), _element(excess, expected, actual))
+    return Verdict(problem or None, tier, score, float(error.max()), _element(excess, expected, actual))

@@ -44,7 +44,7 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        raise type(error)(f"{subject}: {error}") from None
+        raise type(error)(f"{subject}: {error}") from error.__cause__
 
 
 @contextmanager

@@ -32,6 +32,13 @@ def remember(path: Path, content: bytes) -> None:
         pass
 
 
+def recall(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
+
+
 def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:

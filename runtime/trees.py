@@ -70,6 +70,15 @@ def children(value: Any, name: str) -> list[tuple[str, Any]] | None:
     return [] if value is None else None
 
 
+def with_parts(container: Any, parts: list[Any]) -> Any:
+    """A container like this one, around new `children`."""
+    if isinstance(container, Quantized):
+        return container.unchecked(parts, container.static())
+    if isinstance(container, dict):
+        return dict(zip(sorted(container), parts, strict=True))
+    return container and getattr(container, "_make", type(container))(parts)
+
+
 def describe(value: Any, name: str = "value") -> Tree:
     """The structure of arrays nested in tuples, lists, dicts and quantized records."""
     if value is None:
@@ -79,7 +88,8 @@ def describe(value: Any, name: str = "value") -> Tree:
         return Tensor.of(getattr(value, "shape", ()), check_dtype(name, value, *SHORT_NAMES))
     items = tuple(describe(part, part_name) for part_name, part in parts)
     if isinstance(value, Quantized):
-        return Record(type(value).__name__, items, value.static())
+        kind = next(kind for kind, record in RECORDS.items() if isinstance(value, record))
+        return Record(kind, items, value.static())
     return Items(items, tuple(sorted(value)) if isinstance(value, dict) else None)
 
 
@@ -114,6 +124,15 @@ def unflatten(tree: Tree, values: Iterable[Any]) -> Any:
 
 def tensors(tree: Tree) -> list[Tensor]:
     return leaves(build(tree, lambda tensor: tensor))
+
+
+def records_and_tensors(tree: Tree, name: str) -> Iterator[tuple[str, Record | Tensor]]:
+    """The named parts of a structure, with each quantized record left whole."""
+    if isinstance(tree, Items):
+        for key, item in zip(tree.keys or range(len(tree.items)), tree.items, strict=True):
+            yield from records_and_tensors(item, f"{name}[{key!r}]")
+    elif tree is not None:
+        yield name, tree
 
 
 def show(tree: Tree) -> str:

@@ -1,0 +1,161 @@
+"""Arrays on a device, and host arrays from the libraries that users have."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from iree import runtime as rt
+
+from quiree.runtime.checks import check_array, check_dtype, check_shape
+from quiree.runtime.devices import Device, open_device
+from quiree.runtime.dtypes import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    FP8,
+    I8,
+    I16,
+    I32,
+    SHORT_NAMES,
+    U8,
+    U16,
+    U32,
+    DType,
+    HostArray,
+)
+from quiree.runtime.errors import ArgumentError
+from quiree.runtime.quantized import AffineWeight
+from quiree.runtime.trees import Record, Tensor
+
+_ELEMENT_TYPES = {
+    dtype: int(getattr(rt.HalElementType, name))
+    for dtype, name in {
+        BF16: "BFLOAT_16", F16: "FLOAT_16", F32: "FLOAT_32", FP8: "FLOAT_8_E4M3_FN", BOOL: "BOOL_8",
+        I8: "SINT_8", I16: "SINT_16", I32: "SINT_32", U8: "UINT_8", U16: "UINT_16", U32: "UINT_32",
+    }.items()
+}  # fmt: skip
+
+_DLPACK_CPU = 1
+
+
+class DeviceArray:
+    """An array in a device's memory. `np.asarray` copies its present contents to the host."""
+
+    __slots__ = ("_host", "_view", "buffer", "capacity", "device", "dtype", "known", "shape")
+
+    def __init__(
+        self, device: Device, shape: tuple[int, ...], dtype: DType, capacity: int, buffer: Any = None
+    ) -> None:
+        """`capacity`, in bytes, may exceed what the shape needs, to hold the rest of a token bucket."""
+        self.device, self.shape, self.dtype, self.capacity = device, shape, dtype, capacity
+        self.buffer = device.allocate(capacity) if buffer is None else buffer
+        # The host's copy of indices that came from it, so that guards can read them.
+        self.known: HostArray | None = None
+        self._view: Any = None
+        self._host: HostArray | None = None
+
+    @classmethod
+    def empty(cls, device: Device, tensor: Tensor) -> "DeviceArray":
+        return cls(device, tensor.shape, tensor.dtype, tensor.nbytes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return Tensor.of(self.shape, self.dtype).nbytes
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({Tensor.of(self.shape, self.dtype)} on {self.device.target})"
+
+    def view(self, shape: tuple[int, ...]) -> Any:
+        """IREE's handle on this buffer as an array of `shape`."""
+        if shape != self.shape:
+            return rt.HalBufferView(self.buffer, shape, _ELEMENT_TYPES[self.dtype])
+        if self._view is None:
+            self._view = rt.HalBufferView(self.buffer, shape, _ELEMENT_TYPES[self.dtype])
+        return self._view
+
+    def write(self, values: Any) -> None:
+        """Replaces the contents with a host array's, of the same shape and dtype."""
+        array = to_host(values, "values")
+        check_shape("values", array, *self.shape)
+        check_dtype("values", array, self.dtype)
+        self.fill_from(array)
+        self.known = array.copy() if self.dtype == I32 else None
+
+    def fill_from(self, array: HostArray) -> None:
+        """Overwrites the first rows, unchecked."""
+        if not self.device.shares_host_memory:
+            self.device.upload(array, self.buffer)
+        elif array.shape == self.shape:
+            self._mapped()[...] = array
+        else:
+            self._mapped()[: len(array)] = array
+
+    def read_into(self, array: HostArray) -> None:
+        """Copies the first rows out, unchecked."""
+        if not self.device.shares_host_memory:
+            array[...] = self.device.download(self.buffer, array.nbytes).view(self.dtype).reshape(array.shape)
+        else:
+            array[...] = self._mapped() if array.shape == self.shape else self._mapped()[: len(array)]
+
+    def _mapped(self) -> HostArray:
+        if self._host is None:
+            self._host = self.buffer.map().asarray(self.shape, self.dtype)
+        return self._host
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise ArgumentError("a DeviceArray converts by copying; DLPack shares its memory on the CPU")
+        array = np.empty(self.shape, self.dtype)
+        self.read_into(array)
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Shares the memory on the CPU. From a GPU it gives a copy on the host."""
+        if copy is False and not self.device.shares_host_memory:
+            raise BufferError(f"an array on {self.device.target} reaches the host only as a copy")
+        source, self.known = self, None
+        if copy or not self.device.shares_host_memory:
+            source = DeviceArray(open_device("cpu"), self.shape, self.dtype, self.nbytes)
+            self.read_into(source._mapped())
+        try:
+            return source.device.hal.create_dlpack_capsule(source.view(self.shape), _DLPACK_CPU, 0)
+        except ValueError:
+            raise BufferError(f"DLPack can't carry {SHORT_NAMES[self.dtype]} here; use np.asarray") from None
+
+
+class PackedWeight(AffineWeight):
+    """An `AffineWeight` in the layout of one variant's kernels. Its three arrays are shapes only."""
+
+    data: Any
+    layout: str
+    record: Record
+
+    @classmethod
+    def of(cls, record: Record, layout: str, data: Any) -> "PackedWeight":
+        weight = cls.unchecked(record.items, record.static)
+        vars(weight).update(data=data, layout=layout, record=record)
+        return weight
+
+
+def to_host(value: Any, name: str) -> HostArray:
+    """A NumPy array over a NumPy, JAX or PyTorch one."""
+    check_array(name, value)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if value.device.type != "cpu":
+            raise ArgumentError(f"{name} is on {value.device}; expected a host array")
+        dtype = check_dtype(name, value, *SHORT_NAMES)
+        same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
+        array: HostArray = value.detach().view(same_size).numpy().view(dtype)
+        return array
+    if not hasattr(value, "__array__"):
+        raise ArgumentError(f"{name} is a {type(value).__name__}, which holds no values; expected an array")
+    return np.asarray(value)

@@ -1,0 +1,128 @@
+"""Bundles on disk: a manifest, and the files whose checksums it holds."""
+
+import functools
+import hashlib
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from iree._runtime_libs import version as iree_version
+
+from quiree.runtime import files
+from quiree.runtime.errors import ArgumentError, BundleError
+from quiree.runtime.manifest import FORMAT, Manifest
+from quiree.runtime.tensor_files import TensorFile
+
+IREE_VERSION: str = iree_version.VERSION.partition("rc")[0]
+
+MANIFEST = "manifest.json"
+CHECKS = "checks.safetensors"
+WEIGHTS = "weights.safetensors"
+
+_KIND = "a quiree bundle"
+_REMEDY = "copy the bundle again, or compile it again from its source"
+
+
+def program_file(symbol: str) -> str:
+    return f"{symbol}.stablehlo"
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(fields: dict[str, Any]) -> str:
+    """The manifest's own checksum. It is of the values, so line endings and spacing may change."""
+    content = {key: value for key, value in fields.items() if key != "checksum"}
+    return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()
+
+
+class Bundle:
+    """An opened bundle. Each file is verified before its first use."""
+
+    def __init__(self, folder: files.PathLike, *, to_rebuild: bool = False) -> None:
+        self.folder = Path(folder)
+        path = self.folder / MANIFEST
+        if not path.is_file():
+            cause = f"it has no {MANIFEST}" if self.folder.is_dir() else "there is no such folder"
+            raise BundleError(f"{self.folder} is not a bundle: {cause}")
+        try:
+            fields = msgspec.json.decode(files.read_text(path), type=dict[str, Any])
+            if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
+                raise BundleError(
+                    f"{path} has format {fields['format']}, but this quiree reads up to {FORMAT}; upgrade it"
+                )
+            self.manifest = msgspec.convert(fields, Manifest)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise BundleError(f"{path} is damaged ({error}); {_REMEDY}") from None
+        if self.manifest.iree != IREE_VERSION and not to_rebuild:
+            raise BundleError(
+                f"{path} was built for IREE {self.manifest.iree}, but this runtime has {IREE_VERSION}; "
+                f"rebuild it: {self.rebuild_command()}"
+            )
+        if fields.get("checksum") != _seal(fields):
+            raise BundleError(f"{path} is damaged (its checksum does not match); {_REMEDY}")
+
+    def rebuild_command(self, target: str | None = None) -> str:
+        return shlex.join(
+            ["quiree", "compile", str(self.folder), *(["-t", target] if target else []), "-o", "NEW"]
+        )
+
+    def read(self, name: str) -> bytes:
+        with self._reading(name) as path:
+            content = path.read_bytes()
+            self._compare(name, hashlib.sha256(content).hexdigest())
+        return content
+
+    def verified(self, name: str) -> Path:
+        with self._reading(name) as path:
+            self._compare(name, _digest(path))
+        return path
+
+    @functools.cached_property
+    def checks(self) -> TensorFile:
+        return TensorFile(self.verified(CHECKS))
+
+    @functools.cached_property
+    def weights(self) -> TensorFile | None:
+        return TensorFile(self.verified(WEIGHTS)) if WEIGHTS in self.manifest.files else None
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        path = files.member(self.folder, name)
+        try:
+            yield path
+        except OSError as error:
+            raise BundleError(f"can't read {path}: {error.strerror}; {_REMEDY}") from None
+
+    def _compare(self, name: str, digest: str) -> None:
+        if digest != self.manifest.files.get(name):
+            raise BundleError(f"{self.folder / name} is damaged (its checksum does not match); {_REMEDY}")
+
+
+def _is_only_a_bundle(folder: Path) -> bool:
+    try:
+        listed = Bundle(folder, to_rebuild=True).manifest.files
+    except ArgumentError:
+        return False
+    return all(path.name == MANIFEST or path.name in listed for path in folder.iterdir())
+
+
+def check_destination(destination: files.PathLike) -> None:
+    """Refuses now what `writing` would refuse after the work."""
+    files.check_replaceable(Path(destination), _is_only_a_bundle, _KIND)
+
+
+@contextmanager
+def writing(destination: files.PathLike, manifest: Manifest) -> Iterator[Path]:
+    """Yields a folder for the bundle's files, then adds the manifest and moves the whole into place."""
+    with files.replacing(Path(destination), _is_only_a_bundle, _KIND) as folder:
+        yield folder
+        digests = {path.name: _digest(path) for path in sorted(folder.iterdir())}
+        fields = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(manifest, files=digests)))
+        text = msgspec.json.format(msgspec.json.encode(fields | {"checksum": _seal(fields)}), indent=1)
+        (folder / MANIFEST).write_bytes(text + b"\n")

@@ -1,0 +1,351 @@
+"""Calls an entry. One plan serves both a checked call, which runs it at once, and a prepared one."""
+
+import bisect
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from iree import runtime as rt
+
+from quiree.runtime import arguments, trees
+from quiree.runtime.arrays import DeviceArray, PackedWeight
+from quiree.runtime.devices import Host
+from quiree.runtime.errors import ArgumentError, BundleError
+from quiree.runtime.functions import Executable, Function, Slot, Workspace
+from quiree.runtime.guards import GUARDS
+from quiree.runtime.manifest import Build, Guard, Packer, Parameter, Signature
+from quiree.runtime.trees import Tensor
+
+# Below this size, a copy is quicker than asking whether IREE can use a host array's own memory.
+_BORROWED_BYTES = 64 << 10
+
+
+class Plan:
+    """Takes the steps of a call, and holds the memory that they use. This one runs each at once."""
+
+    __slots__ = ("held", "workspaces")
+
+    do: Callable[..., Any] = operator.call
+
+    def __init__(self) -> None:
+        self.workspaces: dict[Function, Workspace] = {}
+        self.held: list[Any] = []
+
+    def workspace(self, function: Function) -> Workspace:
+        space = self.workspaces.get(function)
+        if space is None:
+            try:
+                space = function.idle_workspaces.pop()
+            except IndexError:
+                space = Workspace(function)
+            self.workspaces[function] = space
+        return space
+
+    def release(self) -> None:
+        for function, space in self.workspaces.items():
+            function.idle_workspaces.append(space)
+
+
+class Prepared(Plan):
+    """A call whose arguments were checked once. Each run reads their present contents into `result`."""
+
+    __slots__ = ("_steps", "result")
+
+    result: Any
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._steps: list[Callable[[], Any]] = []
+
+    def do(self, step: Callable[..., Any], *operands: Any) -> None:
+        self._steps.append(functools.partial(step, *operands))
+
+    def __call__(self) -> Any:
+        for step in self._steps:
+            step()
+        return self.result
+
+
+class Program:
+    """Runs one function, in its buckets, on leaves that have been checked."""
+
+    def __init__(self, executable: Executable, build: Build, name: str, signature: Signature) -> None:
+        self.device, self.signature, self.layout = executable.device, signature, build.layout
+        self.is_rows: list[bool] = []
+        self.is_donated: list[bool] = []
+        self.leaves: list[Slot] = []
+        self.names: list[str] = []
+        # For each input of the function, its first leaf, and what packs three leaves into it.
+        self.sources: list[tuple[int, Program | None]] = []
+        inputs: list[Tensor] = []
+        for parameter in signature.parameters:
+            for leaf_name, part in trees.records_and_tensors(parameter.tree, parameter.name):
+                packer = next((packer for packer in build.packers if packer.weight == part), None)
+                named = list(trees.named_leaves(trees.build(part, lambda tensor: tensor), leaf_name))
+                if packer:
+                    self.sources.append((len(self.leaves), packing_program(executable, build, packer)))
+                    inputs.append(packer.packed)
+                for full_name, tensor in named:
+                    if not packer:
+                        self.sources.append((len(self.leaves), None))
+                        inputs.append(tensor)
+                    self.leaves.append(Slot(tensor))
+                    self.names.append(full_name)
+                    self.is_rows.append(parameter.rows)
+                    self.is_donated.append(parameter.donated and not packer)
+        self.results = list(map(Slot, trees.tensors(signature.result)))
+        self.functions = [
+            Function(
+                executable,
+                symbol,
+                [
+                    t.with_rows(bucket) if self.is_rows[at] else t
+                    for t, (at, _) in zip(inputs, self.sources, strict=True)
+                ],
+                [slot.tensor.with_rows(bucket) if bucket else slot.tensor for slot in self.results],
+            )
+            for symbol, bucket in zip(signature.symbols(name), signature.buckets or (0,), strict=True)
+        ]
+
+    def run(self, plan: Plan, leaves: list[Any], rows: int, outs: Sequence[Any] | None) -> list[Any]:
+        """Returns the result's leaves. `rows` counts only where there are buckets."""
+        buckets, aliases = self.signature.buckets, self.signature.aliases
+        for leaf in aliases.values():
+            leaves[leaf] = self._donated(plan, leaves[leaf], self.leaves[leaf])
+        inputs = [
+            leaves[at] if packer is None else packer.pack(plan, leaves, at) for at, packer in self.sources
+        ]
+        function = self.functions[min(bisect.bisect_left(buckets, rows), len(self.functions) - 1)]
+        results = []
+        for index, slot in enumerate(function.outputs):
+            if index in aliases:
+                results.append(leaves[aliases[index]])
+            elif outs is not None:
+                results.append(outs[index])
+            elif buckets:
+                capacity = slot.nbytes if rows <= slot.shape[0] else slot.nbytes // slot.shape[0] * rows
+                results.append(DeviceArray(self.device, (rows, *slot.shape[1:]), slot.dtype, capacity))
+            else:
+                results.append(DeviceArray(self.device, slot.shape, slot.dtype, slot.nbytes))
+        if not buckets or rows <= buckets[-1]:
+            self._invoke(plan, function, inputs, results, 0, rows)
+            return results
+        for index, (at, _) in enumerate(self.sources):  # What every part reads is uploaded once.
+            if not self.is_rows[at]:
+                inputs[index] = self._input(plan, function, function.inputs[index], inputs[index])
+        for start in range(0, rows, buckets[-1]):
+            count = min(rows - start, buckets[-1])
+            self._invoke(
+                plan, self.functions[bisect.bisect_left(buckets, count)], inputs, results, start, count
+            )
+        return results
+
+    def pack(self, plan: Plan, leaves: list[Any], at: int) -> DeviceArray:
+        """As a packing program, the packed form of the weight whose leaves start `at`."""
+        weight = leaves[at]
+        packed: DeviceArray = (
+            weight.data if type(weight) is PackedWeight else self.run(plan, leaves[at : at + 3], 0, None)[0]
+        )
+        return packed
+
+    def _donated(self, plan: Plan, value: Any, slot: Slot) -> DeviceArray:
+        """A host array is not changed: its copy on the device is."""
+        if isinstance(value, DeviceArray):
+            return value
+        array = DeviceArray(self.device, slot.shape, slot.dtype, slot.nbytes)
+        plan.do(array.fill_from, value)
+        return array
+
+    def _invoke(
+        self, plan: Plan, function: Function, inputs: list[Any], results: list[Any], start: int, rows: int
+    ) -> None:
+        """One call of the VMFB, on `rows` rows from `start`."""
+        space, bucketed = plan.workspace(function), bool(self.signature.buckets)
+        refs = rt.VmVariantList(len(inputs) + len(results) + 2)
+        for value, slot, (at, _) in zip(inputs, function.inputs, self.sources, strict=True):
+            if self.is_rows[at]:
+                value = self._input(plan, function, slot, value, start, rows)
+            elif type(value) is not DeviceArray:
+                value = self._input(plan, function, slot, value)
+            refs.push_ref(value.view(slot.shape))
+        if bucketed:
+            refs.push_ref(space.row_count(rows))
+        copies = []
+        for index, (value, slot) in enumerate(zip(results, function.outputs, strict=True)):
+            if index in self.signature.aliases:
+                continue
+            if start or type(value) is not DeviceArray or value.capacity < slot.nbytes:
+                staged = space.staging(slot)
+                copies.append((staged, value, slot))
+                value = staged
+            refs.push_ref(value.buffer)
+        refs.push_ref(space.transients)
+        plan.do(function.invoke, refs, space.results)
+        for staged, value, slot in copies:
+            if type(value) is not DeviceArray:
+                plan.do(staged.read_into, value[start : start + rows] if bucketed else value)
+            else:
+                row_bytes = slot.nbytes // slot.shape[0]
+                plan.do(self.device.copy, staged.buffer, 0, value.buffer, start * row_bytes, rows * row_bytes)
+
+    def _input(
+        self, plan: Plan, function: Function, slot: Slot, value: Any, start: int = 0, rows: int = 0
+    ) -> DeviceArray:
+        """A device array that is large enough for `slot`, and begins with the value's rows from `start`."""
+        if type(value) is DeviceArray:
+            if not start and value.capacity >= slot.nbytes:
+                return value
+            staged, row_bytes = plan.workspace(function).staging(slot), slot.nbytes // slot.shape[0]
+            plan.do(self.device.copy, value.buffer, start * row_bytes, staged.buffer, 0, rows * row_bytes)
+            return staged
+        if rows and rows != len(value):
+            value = value[start : start + rows]
+        if slot.nbytes >= _BORROWED_BYTES and value.shape == slot.shape and isinstance(self.device, Host):
+            buffer = self.device.borrow(value)
+            if buffer is not None:
+                plan.held.append(buffer)
+                return DeviceArray(self.device, slot.shape, slot.dtype, slot.nbytes, buffer)
+        staged = plan.workspace(function).staging(slot)
+        plan.do(staged.fill_from, value)
+        return staged
+
+
+def packing_program(executable: Executable, build: Build, packer: Packer) -> Program:
+    parameters = tuple(Parameter(f"leaf{at}", tensor) for at, tensor in enumerate(packer.weight.items))
+    return Program(executable, build, packer.symbol, Signature(parameters, packer.packed))
+
+
+class EntryPoint:
+    """An entry of a loaded module. Call it with its arguments, and optionally `out=` for the result."""
+
+    def __init__(self, name: str, program: Program, bound: Sequence[Any] = ()) -> None:
+        self.name, self.signature, self._program, self._bound = name, program.signature, program, tuple(bound)
+        self._parameters = [(parameter.tree, parameter.name) for parameter in self.signature.parameters]
+        self._names = [name for _, name in self._parameters[: len(self._parameters) - len(bound)]]
+        self._donated = [at for at, donated in enumerate(program.is_donated) if donated]
+        for guard in self.signature.guards:
+            if guard.check not in GUARDS:
+                raise BundleError(
+                    f"{name} needs the guard {guard.check!r}, which this quiree lacks; upgrade it"
+                )
+
+    def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
+        plan = Plan()
+        try:
+            return self._plan(plan, positional, named, out)
+        finally:
+            plan.release()
+
+    def prepare(self, /, *positional: Any, out: Any = None, **named: Any) -> Prepared:
+        """Checks the arguments and sets all memory aside now, so that running the result does neither."""
+        prepared = Prepared()
+        prepared.result = self._plan(prepared, positional, named, out)
+        return prepared
+
+    def _plan(self, plan: Plan, positional: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
+        program = self._program
+        try:
+            if named or len(positional) != len(self._names):
+                positional = arguments.in_order(self._names, positional, named)
+            leaves: list[Any] = []
+            for (tree, name), value in zip(self._parameters, positional + self._bound, strict=True):
+                arguments.flatten(tree, value, name, leaves)
+            rows = self._accept(leaves)
+            outs = None if out is None else self._accept_out(out, leaves, rows)
+            if self._donated or outs:
+                self._check_writes(plan, leaves, outs or [])
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.name}: {error}") from None
+        for guard in self.signature.guards:
+            plan.do(self._run_guard, guard, [leaves[at] for at in guard.leaves])
+        results = program.run(plan, leaves, rows, outs)
+        if out is not None:
+            return out
+        return (
+            results[0]
+            if type(self.signature.result) is Tensor
+            else trees.unflatten(self.signature.result, results)
+        )
+
+    def _accept(self, leaves: list[Any]) -> int:
+        """Converts and checks each leaf in place, and returns the number of rows."""
+        program, rows = self._program, 0
+        for at, slot in enumerate(program.leaves):
+            value, is_rows = leaves[at], program.is_rows[at]
+            kind = type(value)
+            if kind is PackedWeight:
+                if value.layout != program.layout or value.data.device is not program.device:
+                    name = program.names[at].rpartition(".")[0]
+                    raise ArgumentError(
+                        f"{name} was put for another target or variant; put it with this module"
+                    )
+                continue
+            usual = kind is np.ndarray or (kind is DeviceArray and value.device is program.device)
+            if usual and value.dtype == slot.dtype:
+                shape = value.shape
+                if not is_rows:
+                    if shape == slot.shape:
+                        continue
+                elif shape and shape[1:] == slot.shape[1:] and 0 < shape[0] == (rows or shape[0]):
+                    rows = shape[0]
+                    continue
+            wanted = (rows or "tokens") if is_rows else None
+            leaves[at] = arguments.accept(value, program.names[at], slot.tensor, wanted, program.device)
+            rows = leaves[at].shape[0] if is_rows else rows
+        return rows
+
+    def _accept_out(self, out: Any, leaves: list[Any], rows: int) -> list[Any]:
+        program, found = self._program, list[Any]()
+        arguments.flatten(self.signature.result, out, "out", found)
+        for index, slot in enumerate(program.results):
+            name = "out" if len(found) == 1 else f"leaf {index} of out"
+            value = found[index] = arguments.accept(
+                found[index], name, slot.tensor, rows or None, program.device
+            )
+            donor = self.signature.aliases.get(index)
+            if donor is not None and (value is not leaves[donor] or type(value) is not DeviceArray):
+                raise ArgumentError(
+                    f"{name} must be {program.names[donor]}, put on the device and updated in place"
+                )
+            if isinstance(value, np.ndarray) and not value.flags.writeable:
+                raise ArgumentError(f"{name} is read-only; expected an array that can be written")
+        return found
+
+    def _check_writes(self, plan: Plan, leaves: list[Any], outs: list[Any]) -> None:
+        """A kernel assumes that what it writes is nothing else that it was given."""
+        names = self._program.names
+        written = [(names[at], leaves[at], at) for at in self._donated if type(leaves[at]) is DeviceArray]
+        written += [
+            ("out", value, len(leaves) + at)
+            for at, value in enumerate(outs)
+            if at not in self.signature.aliases
+        ]
+        others = [*leaves, *outs]
+        first_seen: dict[int, list[int]] = {}
+        for at, value in enumerate(others):
+            if at - len(leaves) not in self.signature.aliases:
+                first_seen.setdefault(id(value), []).append(at)
+        for name, value, position in written:
+            if type(value) is DeviceArray:
+                clashes = [at for at in first_seen[id(value)] if at != position]
+                plan.do(setattr, value, "known", None)
+            else:
+                clashes = [
+                    at
+                    for at, other in enumerate(others)
+                    if at != position and isinstance(other, np.ndarray) and np.shares_memory(value, other)
+                ]
+            if clashes:
+                other = names[clashes[0]] if clashes[0] < len(leaves) else "out"
+                raise ArgumentError(f"{name} is written by the call, so it can't share memory with {other}")
+
+    def _run_guard(self, guard: Guard, values: list[Any]) -> None:
+        """Indices that a device computed are not read back. The kernels bound those."""
+        arrays = [value.known if type(value) is DeviceArray else value for value in values]
+        if not any(array is None for array in arrays):
+            try:
+                GUARDS[guard.check](*arrays, **guard.limits)
+            except ArgumentError as error:
+                raise ArgumentError(f"{self.name}: {error}") from None

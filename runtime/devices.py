@@ -1,0 +1,206 @@
+"""Finds and opens devices. One stays open for the life of the process: its arrays can't outlive it."""
+
+import ctypes
+import functools
+import mmap
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from iree import runtime as rt
+
+from quiree.runtime import hardware
+from quiree.runtime.dtypes import U8, HostArray
+from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
+
+# Each target's IREE driver, best target first.
+DRIVERS = {"cuda": "cuda", "vulkan": "vulkan", "cpu": "local-sync"}
+
+_ADVICE = {
+    "cuda": "it needs an NVIDIA GPU and its driver",
+    "vulkan": "install a Vulkan driver (on Debian and Ubuntu: mesa-vulkan-drivers and libvulkan1)",
+}
+_STAGING_BYTES = 16 << 20
+_HUGE_PAGE = 2 << 20
+
+# Objects that are alive at exit are meant to be.
+rt._binding.disable_leak_checker()
+
+# Worker threads and GPU drivers do not survive a fork.
+forked = False
+_opening = threading.Lock()
+
+
+def _after_fork() -> None:
+    global forked, _opening
+    forked, _opening = forked or _open.cache_info().currsize > 0, threading.Lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A target as users name it: `cpu`, `cpu:avx512` for one variant, `cuda://1` for one device."""
+
+    target: str
+    variant: str | None
+    index: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Request":
+        if not isinstance(text, str):
+            raise ArgumentError(f"a target is a name such as 'cpu', not {text!r}")
+        name, index = re.fullmatch(r"(.*?)(?:://([0-9]{1,4}))?", text.strip().lower(), re.DOTALL).groups()  # type: ignore[union-attr]
+        target = name.partition(":")[0]
+        if target not in DRIVERS:
+            raise unknown_name("target", text, sorted(DRIVERS))
+        return cls(target, name if ":" in name else None, int(index or 0))
+
+
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """IREE raises several of Python's own errors."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+        raise failure(action, error) from None
+
+
+def failure(action: str, error: Exception) -> TargetError:
+    cause = re.sub(r"\S+\.(c|cc|h):\d+: ", "", str(error).partition("\n")[0])
+    return TargetError(f"{action}: {cause}")
+
+
+class Device:
+    """A GPU. Data reaches it through one staging buffer."""
+
+    shares_host_memory = False
+    _memory = int(rt.MemoryType.DEVICE_LOCAL)
+    _usage = int(rt.BufferUsage.DEFAULT)
+
+    def __init__(
+        self, target: str, name: str, hal: Any, features: frozenset[str], description: str = ""
+    ) -> None:
+        self.target, self.name, self.hal, self.features = target, name, hal, features
+        # Changes with the hardware or its driver.
+        self.identity = "\n".join([name, description, *sorted(features)])
+        self.is_software = "\ntype: cpu" in description
+        self._allocator = hal.allocator
+        self._transferring = threading.Lock()
+
+    def check_usable(self) -> None:
+        if forked and not self.shares_host_memory:
+            raise TargetError(f"{self.target} can't be used after fork(); start the process with 'spawn'")
+
+    def allocate(self, size: int) -> Any:
+        self.check_usable()
+        try:
+            # GPU kernels read whole 16-byte units, and no buffer may be empty.
+            return self._allocator.allocate_buffer(self._memory, self._usage, size + 16 - size % 16)
+        except (RuntimeError, ValueError, MemoryError) as error:
+            raise failure(f"can't allocate {size} bytes on {self.target}", error) from None
+
+    def upload(self, array: HostArray, buffer: Any) -> None:
+        content, (staging, window) = np.ascontiguousarray(array).reshape(-1).view(U8), self._staging
+        with self._transferring:
+            for start in range(0, content.size, _STAGING_BYTES):
+                part = content[start : start + _STAGING_BYTES]
+                window[: part.size] = part
+                self.copy(staging, 0, buffer, start, part.size)
+
+    def download(self, buffer: Any, size: int) -> HostArray:
+        content, (staging, window) = np.empty(size, U8), self._staging
+        with self._transferring:
+            for start in range(0, size, _STAGING_BYTES):
+                part = content[start : start + _STAGING_BYTES]
+                self.copy(buffer, start, staging, 0, part.size)
+                part[:] = window[: part.size]
+        return content
+
+    def copy(self, source: Any, source_start: int, target: Any, target_start: int, size: int) -> None:
+        self.check_usable()
+        with reporting(f"a copy failed on {self.target}"):
+            commands, done = rt.HalCommandBuffer(self.hal), self.hal.create_semaphore(0)
+            commands.copy(source, target, source_start, target_start, size, end=True)
+            self.hal.queue_execute(commands, [], [(done, 1)])
+            done.wait(1)
+
+    @functools.cached_property
+    def _staging(self) -> tuple[Any, HostArray]:
+        memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
+        with reporting(f"can't allocate a staging buffer on {self.target}"):
+            buffer = self._allocator.allocate_buffer(
+                memory, rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING, _STAGING_BYTES
+            )
+            return buffer, buffer.map().asarray((_STAGING_BYTES,), U8)
+
+
+class Host(Device):
+    """The CPU. `hal` runs on the calling thread, `workers` on every core, over the same buffers."""
+
+    shares_host_memory = True
+    _memory = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
+    _usage = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
+
+    @functools.cached_property
+    def workers(self) -> Any:
+        with reporting("can't start the CPU's worker threads"):
+            return rt.get_device("local-task")
+
+    def allocate(self, size: int) -> Any:
+        buffer = super().allocate(size)
+        if size >= 2 * _HUGE_PAGE and sys.platform == "linux":
+            # Streaming weights through 4 KiB pages spends its time on TLB misses.
+            address = buffer.map().asarray((1,), U8).ctypes.data
+            start = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        return buffer
+
+    def borrow(self, array: HostArray) -> Any | None:
+        """A buffer over the array's own memory, if IREE can use that. Keep the buffer while it is in use."""
+        if not (array.flags.c_contiguous and array.flags.writeable) or array.ctypes.data % 64:
+            return None
+        return self._allocator.import_host_allocation(array.reshape(-1).view(U8), self._memory, self._usage)
+
+    def copy(self, source: Any, source_start: int, target: Any, target_start: int, size: int) -> None:
+        content = source.map().asarray((source_start + size,), U8)[source_start:]
+        target.map().asarray((target_start + size,), U8)[target_start:] = content
+
+
+def open_device(target: str, index: int = 0) -> Device:
+    """Raises a `TargetError` that says why, where there is no such device."""
+    if forked and target != "cpu":
+        raise TargetError(f"{target} can't be used after fork(); start the process with 'spawn'")
+    with _opening:
+        return _open(target, index)
+
+
+@functools.cache
+def _open(target: str, index: int) -> Device:
+    try:
+        driver = rt.get_driver(DRIVERS[target])
+        found = driver.query_available_devices()
+    except (RuntimeError, ValueError):
+        found = []
+    if not found:
+        raise TargetError(f"no {target} driver or device was found; {_ADVICE[target]}")
+    if index >= len(found):
+        raise TargetError(f"there is no {target}://{index}; this machine has {len(found)}, numbered from 0")
+    if target == "cpu":
+        return Host(target, "CPU", driver.create_default_device(), hardware.cpu_features())
+    with reporting(f"can't open the {target} device"):
+        described = [(driver.dump_device_info(info["device_id"]), info) for info in found]
+        # A machine with a GPU often has a software Vulkan driver too.
+        description, info = sorted(described, key=lambda pair: "\ntype: cpu" in pair[0])[index]
+        features = (
+            hardware.cuda_features(index) if target == "cuda" else hardware.vulkan_features(description)
+        )
+        return Device(target, info["name"], driver.create_device(info), features, description)

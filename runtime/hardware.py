@@ -1,0 +1,38 @@
+"""What this machine's processors can do. IREE does not check that before it runs code on them."""
+
+import ctypes
+import functools
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from iree._runtime import libs
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The architecture, and its extensions under LLVM's names."""
+    report = subprocess.run(
+        [Path(libs.library_path, "iree-cpuinfo")], capture_output=True, text=True, check=True
+    )
+    machine = platform.machine().lower()
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    return frozenset([architecture, *re.findall(r"^(\S+)\s+1$", report.stdout, re.MULTILINE)])
+
+
+def vulkan_features(description: str) -> frozenset[str]:
+    """The features that IREE's description of a device marks as present."""
+    return frozenset(re.findall(r"(\w+)=yes", description))
+
+
+def cuda_features(index: int) -> frozenset[str]:
+    """`sm_N` for the device's compute capability and each earlier one, whose PTX it also runs."""
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGet(ctypes.byref(device), index)
+    # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
+    driver.cuDeviceGetAttribute(ctypes.byref(major), 75, device)
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, device)
+    return frozenset(f"sm_{level}" for level in range(10 * major.value + minor.value + 1))

@@ -1,0 +1,83 @@
+"""Picks the build of a bundle that this machine can run, and trusts it only after a right answer."""
+
+import hashlib
+from collections.abc import Sequence
+
+from quiree.runtime import files, trees
+from quiree.runtime.bundle import Bundle
+from quiree.runtime.cases import run_check
+from quiree.runtime.devices import DRIVERS, Device, Request, open_device
+from quiree.runtime.errors import CheckError, TargetError
+from quiree.runtime.manifest import Build
+from quiree.runtime.module import Module
+
+
+def device_for(variant: str, requires: Sequence[str], index: int = 0) -> Device:
+    """Raises a `TargetError` that says why, where the variant can't run here."""
+    device = open_device(variant.partition(":")[0], index)
+    missing = [feature for feature in requires if feature not in device.features]
+    if missing:
+        raise TargetError(f"{variant} needs {', '.join(missing)}, which this {device.name} lacks")
+    return device
+
+
+def builds_for(bundle: Bundle, request: Request) -> list[Build]:
+    builds = bundle.manifest.builds
+    found = [b for b in builds if b.target == request.target and request.variant in (None, b.variant)]
+    if not found:
+        name = request.variant or request.target
+        raise TargetError(
+            f"{bundle.folder} has no build for {name}, only {', '.join(build.variant for build in builds)}; "
+            f"make one: {bundle.rebuild_command(name)}"
+        )
+    return found
+
+
+def open_build(bundle: Bundle, build: Build, device: Device) -> Module:
+    return Module(bundle.manifest, build, bundle.read(build.file), device, bundle.weights)
+
+
+def load(path: files.PathLike, target: str | None = None) -> Module:
+    """Loads a bundle on `target`, or with none, on the best of its targets that can run here."""
+    bundle, request = Bundle(path), None if target is None else Request.parse(target)
+    builds = builds_for(bundle, request) if request else bundle.manifest.builds
+    usable, reasons = [], []
+    for build in sorted(builds, key=lambda build: list(DRIVERS).index(build.target)):
+        try:
+            usable.append((build, device_for(build.variant, build.requires, request.index if request else 0)))
+        except TargetError as error:
+            reasons.append(str(error))
+            continue
+        if not usable[-1][1].is_software:
+            break
+    if not usable:
+        remedy = bundle.rebuild_command("cpu")
+        raise TargetError(
+            f"can't run {bundle.folder} here: {'; '.join(dict.fromkeys(reasons))}. "
+            f"To build it for this CPU: {remedy}"
+        )
+    build, device = min(usable, key=lambda pair: pair[1].is_software)
+    module = open_build(bundle, build, device)
+    _check_once(bundle, build, device, module)
+    return module
+
+
+def _check_once(bundle: Bundle, build: Build, device: Device, module: Module) -> None:
+    manifest = bundle.manifest
+    key = hashlib.sha256("\n".join([*manifest.files.values(), build.variant, device.identity]).encode())
+    record = files.cache_folder("verdicts") / key.hexdigest()
+    if files.recall(record) == b"pass":
+        return
+
+    def argument_bytes(name: str) -> int:
+        parameters = manifest.programs[manifest.entries[name].program].parameters
+        return sum(tensor.nbytes for parameter in parameters for tensor in trees.tensors(parameter.tree))
+
+    name = min(manifest.entries, key=argument_bytes)
+    for outcome in run_check(bundle, name, module, quick=True):
+        if outcome.verdict.problem:
+            raise CheckError(
+                f"{bundle.folder} gives a wrong answer on {build.variant} ({device.name}), so it was not loaded. "
+                f"{name}: {outcome.verdict.problem}. `quiree parity` on the bundle shows more"
+            )
+    files.remember(record, b"pass")

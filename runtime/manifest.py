@@ -1,0 +1,120 @@
+"""What a bundle's `manifest.json` says."""
+
+import re
+from typing import Annotated
+
+import msgspec
+from msgspec import Struct
+
+from quiree.runtime.guards import Limits
+from quiree.runtime.samples import Sample
+from quiree.runtime.trees import Record, Tensor, Tree
+
+FORMAT = 1
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Parameter(Struct, frozen=True):
+    name: str
+    tree: Tree
+    donated: bool = False
+    # Its arrays' first axis counts tokens. `tree` shows it at the largest bucket.
+    rows: bool = False
+
+
+class Guard(Struct, frozen=True):
+    """A function of `runtime.guards`, and the leaves of the arguments that it reads."""
+
+    check: str
+    leaves: tuple[int, ...]
+    limits: Limits
+
+
+class Signature(Struct, frozen=True):
+    parameters: tuple[Parameter, ...]
+    result: Tree
+    # The row counts that were compiled, ascending. None were where shapes are exact.
+    buckets: tuple[Count, ...] = ()
+    guards: tuple[Guard, ...] = ()
+    # Leaves of the result that are leaves of the arguments, updated in place.
+    aliases: dict[int, int] = {}
+
+    def symbols(self, program: str) -> list[str]:
+        """The names of the program's functions in a VMFB, one for each bucket."""
+        return [f"{program}_{bucket}" for bucket in self.buckets] or [program]
+
+
+class Stored(Struct, frozen=True, tag="stored"):
+    """A tensor in the bundle's file of check data."""
+
+    name: str
+
+
+class Expected(Struct, frozen=True):
+    name: str
+    tier: float | None
+
+
+class Check(Struct, frozen=True):
+    """Leaves of the arguments and of the right result. With buckets, their rows repeat to any count."""
+
+    inputs: tuple[Sample | Stored, ...]
+    outputs: tuple[Expected, ...]
+
+
+class Entry(Struct, frozen=True):
+    """A callable name. Entries that differ only in their weights share a program."""
+
+    program: str
+    check: Check | None = None
+    # The last parameters, which the bundle supplies: their leaves, by name in its file of weights.
+    bound: tuple[tuple[str, ...], ...] = ()
+
+
+class Choice(Struct, frozen=True):
+    """How one op is computed: by `kernels`, or with none, by its portable form for the `note`'s reason."""
+
+    op: str
+    kernels: tuple[str, ...]
+    note: str = ""
+
+
+class Packer(Struct, frozen=True):
+    """The function of a VMFB that puts weights of one type into the build's layout."""
+
+    symbol: str
+    weight: Record
+    packed: Tensor
+
+
+class Build(Struct, frozen=True):
+    """One VMFB, for one variant of a target."""
+
+    variant: str
+    requires: tuple[str, ...]
+    file: str
+    choices: dict[str, tuple[Choice, ...]]
+    layout: str | None = None
+    packers: tuple[Packer, ...] = ()
+
+    @property
+    def target(self) -> str:
+        return self.variant.partition(":")[0]
+
+
+class Manifest(Struct, frozen=True):
+    format: int
+    iree: str
+    programs: dict[str, Signature]
+    entries: dict[str, Entry]
+    # Within a target, the fastest variant comes first.
+    builds: tuple[Build, ...]
+    # Each file's SHA-256.
+    files: dict[str, str] = {}
+
+
+def symbol_from(text: str) -> str:
+    """A name that is safe in MLIR and in a path, made from a user's."""
+    plain = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:80]
+    return plain if plain[:1].isalpha() else f"f{plain}"

@@ -1,0 +1,95 @@
+"""A build loaded on a device."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from quiree.runtime import arguments, trees
+from quiree.runtime.arrays import DeviceArray, PackedWeight, to_host
+from quiree.runtime.calls import EntryPoint, Program, packing_program
+from quiree.runtime.devices import Device
+from quiree.runtime.errors import ArgumentError, about, unknown_name
+from quiree.runtime.functions import Executable
+from quiree.runtime.manifest import Build, Manifest
+from quiree.runtime.quantized import AffineWeight
+from quiree.runtime.tensor_files import TensorFile
+
+
+class UnknownEntryError(ArgumentError, AttributeError):
+    """So that `hasattr` works on a module."""
+
+
+class Module:
+    """Its entries are attributes, and items for names that are not identifiers."""
+
+    def __init__(
+        self, manifest: Manifest, build: Build, vmfb: bytes, device: Device, weights: TensorFile | None = None
+    ) -> None:
+        self._manifest, self._build, self._weights = manifest, build, weights
+        self._executable = Executable(vmfb, device)
+        self._programs: dict[str, Program] = {}
+        self._entries: dict[str, EntryPoint] = {}
+
+    @property
+    def target(self) -> str:
+        """The variant that was loaded, such as `cpu:avx512`."""
+        return self._build.variant
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._manifest.entries)
+
+    def __getitem__(self, name: str) -> EntryPoint:
+        if name not in self._entries:
+            self._entries[name] = self._open(name)
+        return self._entries[name]
+
+    def __getattr__(self, name: str) -> EntryPoint:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        entry = vars(self)[name] = self[name]
+        return entry
+
+    def put(self, value: Any) -> Any:
+        """Copies arrays to the device, in the same structure, and repacks weights for its kernels."""
+        with about("put"):
+            return self._put(value, "value")
+
+    def _put(self, value: Any, name: str) -> Any:
+        device = self._executable.device
+        resident = value.data if isinstance(value, PackedWeight) else value
+        if isinstance(resident, DeviceArray) and resident.device is device:
+            return value
+        if isinstance(value, AffineWeight) and self._build.layout:
+            return self._pack(value, name, self._build.layout)
+        parts = trees.children(value, name)
+        if parts is not None:
+            return trees.with_parts(value, [self._put(part, part_name) for part_name, part in parts])
+        array = to_host(arguments.scalar_array(value, name), name)
+        tensor = trees.describe(array, name)
+        assert isinstance(tensor, trees.Tensor)
+        placed = DeviceArray.empty(device, tensor)
+        placed.write(array)
+        return placed
+
+    def _pack(self, weight: AffineWeight, name: str, layout: str) -> PackedWeight:
+        record = trees.describe(weight, name)
+        packer = next((packer for packer in self._build.packers if packer.weight == record), None)
+        if packer is None:
+            taken = " or ".join(trees.show(packer.weight) for packer in self._build.packers) or "none"
+            raise ArgumentError(
+                f"{name} is {trees.show(record)}; the weights that this module takes are {taken}"
+            )
+        entry = EntryPoint(name, packing_program(self._executable, self._build, packer))
+        return PackedWeight.of(packer.weight, layout, entry(*weight.arrays()))
+
+    def _open(self, name: str) -> EntryPoint:
+        entry = self._manifest.entries.get(name)
+        if entry is None:
+            raise UnknownEntryError(str(unknown_name("entry", name, self)))
+        signature = self._manifest.programs[entry.program]
+        if entry.program not in self._programs:
+            self._programs[entry.program] = Program(self._executable, self._build, entry.program, signature)
+        bound = []
+        for parameter, leaves in zip(signature.parameters[-len(entry.bound) :], entry.bound, strict=False):
+            assert self._weights is not None
+            bound.append(self.put(trees.unflatten(parameter.tree, map(self._weights.read, leaves))))
+        return EntryPoint(name, self._programs[entry.program], bound)
