@@ -1,8 +1,31 @@
 """Quantized LLM inference kernels, written once in JAX and compiled ahead of time by IREE."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.checkpoint import open_checkpoint
-from quiree.runtime.errors import Error
+from quiree.runtime.errors import ArgumentError, BundleError, CheckError, CompileError, Error, TargetError
+from quiree.runtime.loading import load
+from quiree.runtime.module import Module
 from quiree.runtime.quantize import quantize_affine
 from quiree.runtime.quantized import AffineWeight, QuantizedKV
 
-__all__ = ["AffineWeight", "Error", "QuantizedKV", "open_checkpoint", "quantize_affine"]
+__all__ = [
+    "AffineWeight", "ArgumentError", "BundleError", "CheckError", "CompileError", "DeviceArray", "Error",
+    "Module", "QuantizedKV", "TargetError", "compile", "jit", "load", "open_checkpoint", "ops",
+    "quantize_affine",
+]  # fmt: skip
+
+if TYPE_CHECKING:
+    from quiree import ops
+    from quiree.compiler.api import compile, jit
+else:
+
+    def __getattr__(name: str) -> Any:
+        """These need JAX, which a deployment may lack and which takes a second to import."""
+        if name == "ops":
+            return importlib.import_module("quiree.ops")
+        if name in ("compile", "jit"):
+            return getattr(importlib.import_module("quiree.compiler.api"), name)
+        raise AttributeError(f"module 'quiree' has no attribute {name!r}")

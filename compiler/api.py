@@ -1,0 +1,143 @@
+"""`quiree.compile` and `quiree.jit`."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from quiree.compiler import entries
+from quiree.compiler.building import build_all
+from quiree.compiler.bundling import Compiled
+from quiree.compiler.tracing import parameter_names, trace
+from quiree.runtime import arguments, trees
+from quiree.runtime.bundle import IREE_VERSION
+from quiree.runtime.calls import EntryPoint
+from quiree.runtime.devices import Device, Request
+from quiree.runtime.errors import TargetError, about
+from quiree.runtime.files import PathLike
+from quiree.runtime.loading import device_for
+from quiree.runtime.manifest import FORMAT, Entry, Manifest, symbol_from
+from quiree.runtime.module import Module
+from quiree.runtime.quantized import AffineWeight, Quantized
+from quiree.targets.catalog import resolve
+from quiree.targets.variant import Variant
+
+Positions = int | Sequence[int]
+
+
+def compile(
+    function: Callable[..., Any],
+    *examples: Any,
+    targets: str | Iterable[str] = "cpu",
+    name: str | None = None,
+    donate: Positions = (),
+    buckets: Sequence[int] = (),
+    rows: Positions = 0,
+    keep_ir: PathLike | None = None,
+) -> Compiled:
+    """Compiles a JAX function ahead of time, for arguments like `examples`: arrays or their shapes.
+
+    donate: the positions of arguments that the function may update in place.
+    buckets: token counts to compile. With them, the entry takes any count. The function must treat
+    the rows of the arguments at `rows` independently, and give each result that same first axis.
+    keep_ir: a folder for the IR of every stage.
+    """
+    variants = resolve(targets)
+    source = entries.from_function(function, examples, name=name, donate=donate, buckets=buckets, rows=rows)
+    return Compiled([source], variants, keep_ir=keep_ir)
+
+
+class Jitted:
+    """A function that compiles itself once for each structure and shape of its arguments."""
+
+    def __init__(self, function: Callable[..., Any], target: str, **options: Any) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._options, self._name = function, options, entries.function_name(function)
+        self._variant, self._device = _first_that_runs(target)
+        self._entries: dict[Any, EntryPoint] = {}
+        self._putters: dict[Any, Module] = {}
+        self._compiling = threading.Lock()
+
+    def __call__(self, *values: Any, out: Any = None) -> Any:
+        return self._entry(values)(*values, out=out)
+
+    def prepare(self, *values: Any, out: Any = None) -> Callable[[], Any]:
+        return self._entry(values).prepare(*values, out=out)
+
+    def put(self, value: Any) -> Any:
+        """Like a module's `put`. The result suits every function on the same variant."""
+        with about("put"):
+            weights = {
+                trees.show(part): trees.build(part, lambda tensor: tensor)
+                for _, part in trees.records_and_tensors(
+                    trees.describe(_with_arrays(value, "value")), "value"
+                )
+                if isinstance(part, trees.Record) and part.kind == AffineWeight.__name__
+            }
+        key = tuple(weights)
+        if key not in self._putters:
+            takes_weights = {"flag": trees.Tensor((), "int32"), "weights": list(weights.values())}
+            self._putters[key] = self._module("put", lambda flag, weights: flag, takes_weights)
+        return self._putters[key].put(value)
+
+    def _entry(self, values: tuple[Any, ...]) -> EntryPoint:
+        key = _shape_key(values)
+        if key not in self._entries:
+            with self._compiling, about(self._name):
+                if key not in self._entries:
+                    self._entries[key] = self._compile(values)
+        return self._entries[key]
+
+    def _compile(self, values: tuple[Any, ...]) -> EntryPoint:
+        names = parameter_names(self._function, len(values))
+        examples = {name: _with_arrays(value, name) for name, value in zip(names, values, strict=True)}
+        return self._module(self._name, self._function, examples, **self._options)[self._name]
+
+    def _module(
+        self, name: str, function: Callable[..., Any], examples: dict[str, Any], **options: Any
+    ) -> Module:
+        program, symbol = trace(name, function, examples, **options), symbol_from(name)
+        (built,) = build_all({symbol: program}, [self._variant])
+        manifest = Manifest(
+            FORMAT, IREE_VERSION, {symbol: program.signature}, {name: Entry(symbol)}, (built.build,)
+        )
+        return Module(manifest, built.build, built.vmfb, self._device)
+
+
+def jit(function: Callable[..., Any], *, target: str = "cpu", donate: Positions = ()) -> Jitted:
+    """Compiles `function` for `target` at its first call with each shape, through a cache on disk.
+
+    donate: the positions of arguments that the function may update in place.
+    """
+    return Jitted(function, target, donate=donate)
+
+
+def _first_that_runs(target: str) -> tuple[Variant, Device]:
+    *better, last = resolve([target])
+    index = Request.parse(target).index
+    for variant in better:
+        try:
+            return variant, device_for(variant.name, variant.requires, index)
+        except TargetError:
+            continue
+    return last, device_for(last.name, last.requires, index)
+
+
+def _with_arrays(value: Any, name: str) -> Any:
+    """Python's numbers become scalar arrays."""
+    parts = None if isinstance(value, AffineWeight) else trees.children(value, name)
+    if parts is None:
+        return arguments.scalar_array(value, name)
+    return trees.with_parts(value, [_with_arrays(part, part_name) for part_name, part in parts])
+
+
+def _shape_key(value: Any) -> Any:
+    if hasattr(value, "shape"):
+        return value.shape, getattr(value, "dtype", None)
+    if isinstance(value, tuple | list):
+        return type(value), *map(_shape_key, value)
+    if isinstance(value, dict):
+        return dict, *((key, _shape_key(item)) for key, item in value.items())
+    if isinstance(value, Quantized):
+        return *value.static().values(), *map(_shape_key, value.arrays())
+    return type(value)

@@ -1,0 +1,102 @@
+"""Compiles programs for several variants at once, through the cache."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from quiree.compiler import cache
+from quiree.compiler.iree_compile import IreeFailedError, compile_mlir
+from quiree.compiler.lowering import Lowered, lower
+from quiree.compiler.tracing import Program
+from quiree.runtime.errors import ArgumentError, CompileError
+from quiree.runtime.manifest import Build, symbol_from
+from quiree.runtime.parity import Progress
+from quiree.targets.variant import Variant
+
+
+@dataclass(frozen=True)
+class Built:
+    build: Build
+    vmfb: bytes
+
+
+def build_all(
+    programs: Mapping[str, Program],
+    variants: Sequence[Variant],
+    *,
+    keep_ir: Path | None = None,
+    progress: Progress | None = None,
+) -> list[Built]:
+    """Kernels are generated here, one variant after another, while IREE compiles the earlier ones."""
+    content = cache.key_of(
+        cache.source_version(),
+        *(
+            part
+            for name, p in programs.items()
+            for part in (name, msgspec.json.encode(p.signature).decode(), *p.texts)
+        ),
+    )
+    keys = {variant.name: cache.key_of(content, variant.name, *variant.flags) for variant in variants}
+    done: dict[str, Built] = {}
+    pending: list[tuple[Variant, Lowered, Future[bytes]]] = []
+    running: dict[tuple[str, ...], Future[bytes]] = {}
+    report = progress or (lambda *step: None)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for variant in variants:
+            cached = None if keep_ir else cache.get(keys[variant.name])
+            if cached is not None:
+                done[variant.name] = msgspec.msgpack.decode(cached, type=Built)
+                continue
+            report(f"kernels for {variant.name}", len(done) + len(pending), 2 * len(variants))
+            stages = keep_ir and keep_ir / symbol_from(variant.name)
+            lowered = lower(programs, variant, lambda name, text, stages=stages: _keep(stages, name, text))  # type: ignore[misc]
+            _keep(stages, "3-linked.mlir", lowered.text.__str__)
+            same_work = (lowered.text, *variant.flags)
+            if same_work not in running:
+                running[same_work] = pool.submit(compile_mlir, lowered.text, variant.flags, stages)
+            pending.append((variant, lowered, running[same_work]))
+        for variant, lowered, future in pending:
+            report(f"IREE for {variant.name}", len(variants) + len(done), 2 * len(variants))
+            try:
+                done[variant.name] = _describe(variant, lowered, future.result())
+            except IreeFailedError as error:
+                raise _blame(programs, variant, error) from None
+            cache.put(keys[variant.name], msgspec.msgpack.encode(done[variant.name]))
+    return [done[variant.name] for variant in variants]
+
+
+def _keep(folder: Path | None, name: str, text: Any) -> None:
+    if folder:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text(), encoding="utf-8")
+        except OSError as error:
+            raise ArgumentError(f"can't keep the IR in {folder}: {error.strerror}") from None
+
+
+def _describe(variant: Variant, lowered: Lowered, vmfb: bytes) -> Built:
+    # Variants with the same code share a file.
+    file = f"{variant.target}-{hashlib.sha256(vmfb).hexdigest()[:8]}.vmfb"
+    layout = variant.layout.name if variant.layout else None
+    return Built(Build(variant.name, variant.requires, file, lowered.choices, layout, lowered.packers), vmfb)
+
+
+def _blame(programs: Mapping[str, Program], variant: Variant, error: IreeFailedError) -> CompileError:
+    """IREE's messages rarely say which function failed, so this halves the module until one is left."""
+    names = list(programs)
+    for half in (names[: len(names) // 2], names[len(names) // 2 :]) if len(names) > 1 else ():
+        fewer = {name: programs[name] for name in half}
+        try:
+            compile_mlir(lower(fewer, variant, lambda name, text: None).text, variant.flags)
+        except IreeFailedError as narrower:
+            error.log.unlink()
+            return _blame(fewer, variant, narrower)
+    return CompileError(
+        f"IREE can't compile {', '.join(programs[name].label for name in names)} for {variant.name}: {error}"
+    )

@@ -1,0 +1,145 @@
+"""Compiles entries into a bundle, and reads them back out of one to compile again."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from jax.extend.mlir import ir as jax_ir
+from jax.extend.mlir import passmanager
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir as jax_mlir
+
+from quiree.compiler.building import Built, build_all
+from quiree.compiler.entries import Case, Source
+from quiree.compiler.tracing import Program
+from quiree.runtime import bundle, trees
+from quiree.runtime.compare import Answer
+from quiree.runtime.dtypes import F32, HostArray
+from quiree.runtime.errors import ArgumentError
+from quiree.runtime.files import PathLike
+from quiree.runtime.manifest import FORMAT, Check, Entry, Expected, Manifest, Stored, symbol_from
+from quiree.runtime.parity import Progress
+from quiree.runtime.samples import Sample
+from quiree.runtime.tensor_files import write_tensors
+from quiree.targets.variant import Variant
+
+MAX_ENTRIES = 10_000
+
+
+class Compiled:
+    """Entries compiled for their targets. `save` writes them as a bundle."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        variants: Sequence[Variant],
+        *,
+        keep_ir: PathLike | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        if not 0 < len(sources) <= MAX_ENTRIES:
+            raise ArgumentError(f"there are {len(sources)} entries; a bundle holds 1 to {MAX_ENTRIES}")
+        self._programs: dict[str, Program] = {}
+        self._entries: dict[str, Entry] = {}
+        self._checks: dict[str, HostArray] = {}
+        self._weights: dict[str, HostArray] = {}
+        for source in sources:
+            if source.name in self._entries:
+                raise ArgumentError(f"two entries are named {source.name!r}; give each its own name")
+            bound = tuple(tuple(leaves) for leaves in source.weights)
+            self._entries[source.name] = Entry(self._program_name(source), self._check(source.case), bound)
+            for leaves in source.weights:
+                self._weights.update(leaves)
+        stages = None if keep_ir is None else Path(keep_ir)
+        self._built: list[Built] = build_all(self._programs, variants, keep_ir=stages, progress=progress)
+
+    def _program_name(self, source: Source) -> str:
+        for name, program in self._programs.items():
+            if program == source.program:
+                return name
+        # Symbols name files too, and some file systems ignore case.
+        taken = {
+            symbol.lower()
+            for name, p in self._programs.items()
+            for symbol in (name, *p.signature.symbols(name))
+        }
+        name = symbol_from(source.name)
+        while taken.intersection(
+            symbol.lower() for symbol in (name, *source.program.signature.symbols(name))
+        ):
+            name += "x"
+        self._programs[name] = source.program
+        return name
+
+    def _check(self, case: Case) -> Check:
+        inputs = tuple(
+            given if isinstance(given, Sample) else Stored(self._store(given)) for given in case.inputs
+        )
+        with np.errstate(over="ignore"):
+            values = [
+                answer.values if answer.tier is None else answer.values.astype(F32) for answer in case.answers
+            ]
+        outputs = zip(values, case.answers, strict=True)
+        return Check(inputs, tuple(Expected(self._store(array), answer.tier) for array, answer in outputs))
+
+    def _store(self, array: HostArray) -> str:
+        name = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:16]
+        self._checks[name] = array
+        return name
+
+    def save(self, path: PathLike) -> Path:
+        """Writes the whole bundle or nothing. It replaces an earlier bundle there, and no other folder."""
+        signatures = {name: program.signature for name, program in self._programs.items()}
+        builds = tuple(built.build for built in self._built)
+        with bundle.writing(
+            path, Manifest(FORMAT, bundle.IREE_VERSION, signatures, self._entries, builds)
+        ) as folder:
+            for built in self._built:
+                (folder / built.build.file).write_bytes(built.vmfb)
+            for name, program in self._programs.items():
+                for symbol, text in zip(program.signature.symbols(name), program.texts, strict=True):
+                    (folder / bundle.program_file(symbol)).write_bytes(_serialize(text))
+            write_tensors(folder / bundle.CHECKS, self._checks)
+            if self._weights:
+                write_tensors(folder / bundle.WEIGHTS, self._weights)
+        return Path(path)
+
+
+def _serialize(text: str) -> bytes:
+    """StableHLO's portable form, which later releases of it promise to read. Its text has no such promise."""
+    with jax_mlir.make_ir_context():
+        module = jax_ir.Module.parse(text)
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        artifact: bytes = stablehlo.serialize_portable_artifact(module, stablehlo.get_current_version(), True)
+    return artifact
+
+
+def _deserialize(artifact: bytes) -> str:
+    with jax_mlir.make_ir_context() as context:
+        return str(stablehlo.deserialize_portable_artifact(context, artifact))
+
+
+def sources_in(old: bundle.Bundle) -> list[Source]:
+    """Everything in a bundle but its compiled code."""
+    manifest, sources = old.manifest, []
+    texts = {
+        name: tuple(_deserialize(old.read(bundle.program_file(symbol))) for symbol in signature.symbols(name))
+        for name, signature in manifest.programs.items()
+    }
+    for name, entry in manifest.entries.items():
+        signature, check = manifest.programs[entry.program], entry.check
+        assert check is not None
+        inputs = [
+            given if isinstance(given, Sample) else old.checks.read(given.name) for given in check.inputs
+        ]
+        outputs = zip(check.outputs, trees.tensors(signature.result), strict=True)
+        answers = [
+            Answer(old.checks.read(expected.name), tensor.dtype, expected.tier)
+            for expected, tensor in outputs
+        ]
+        weights = [{leaf: old.weights.read(leaf) for leaf in leaves} for leaves in entry.bound if old.weights]
+        sources.append(
+            Source(name, Program(signature, texts[entry.program], name), Case(inputs, answers), weights)
+        )
+    return sources

@@ -1,0 +1,59 @@
+"""The disk cache of compiled code. An entry carries its own checksum, so a damaged one is a miss."""
+
+import contextlib
+import functools
+import hashlib
+from importlib import metadata, resources
+from pathlib import Path
+
+from quiree.runtime import files
+
+MAX_BYTES = 2 << 30
+
+
+def key_of(*parts: str) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(hashlib.sha256(part.encode()).digest())
+    return digest.hexdigest()
+
+
+@functools.cache
+def iree_version() -> str:
+    return metadata.version("iree-base-compiler")
+
+
+@functools.cache
+def source_version() -> str:
+    """Changes with any kernel, pass or tuning table, also in a checkout that is being edited."""
+    folders = [
+        Path(str(resources.files(f"quiree.{name}"))) for name in ("compiler", "ops", "runtime", "targets")
+    ]
+    paths = sorted(
+        path for folder in folders for pattern in ("*.py", "*.json") for path in folder.rglob(pattern)
+    )
+    return key_of(iree_version(), *(path.read_text(encoding="utf-8") for path in paths))
+
+
+def get(key: str) -> bytes | None:
+    entry = files.recall(files.cache_folder("compiled") / key) or b""
+    return entry[32:] if hashlib.sha256(entry[32:]).digest() == entry[:32] else None
+
+
+def put(key: str, content: bytes) -> None:
+    folder = files.cache_folder("compiled")
+    files.remember(folder / key, hashlib.sha256(content).digest() + content)
+    if key.startswith("0"):  # Listing the folder on one write in 16 bounds it well enough.
+        _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    """Drops the oldest entries. Other processes may be doing the same."""
+    with contextlib.suppress(OSError):
+        total = 0
+        for stat, path in sorted(
+            ((path.stat(), path) for path in folder.iterdir()), key=lambda pair: -pair[0].st_mtime
+        ):
+            total += stat.st_size
+            if total > MAX_BYTES:
+                path.unlink(missing_ok=True)

@@ -1,0 +1,156 @@
+"""Entries ready to compile: a traced program, its check case, and any weights that it is bound to."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from quiree.compiler import answers
+from quiree.compiler.tracing import Program, parameter_names, trace
+from quiree.ops.draw import Draw
+from quiree.ops.op import OPS, Op, Parameters
+from quiree.runtime import trees
+from quiree.runtime.arguments import scalar_array
+from quiree.runtime.checks import check_positive
+from quiree.runtime.compare import Answer
+from quiree.runtime.dtypes import HostArray
+from quiree.runtime.errors import ArgumentError, about, unknown_name
+from quiree.runtime.samples import Sample
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: Sequence[Sample | HostArray]
+    answers: Sequence[Answer]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`weights` holds the last parameters: for each, its leaves by the names to store them under."""
+
+    name: str
+    program: Program
+    case: Case
+    weights: Sequence[Mapping[str, HostArray]] = field(default_factory=tuple)
+
+
+def case_of(inputs: Sequence[HostArray], results: Sequence[Answer], draw: Draw) -> Case:
+    return Case([draw.sample_of(array) or np.asarray(array) for array in inputs], results)
+
+
+def from_function(
+    function: Callable[..., Any],
+    examples: Sequence[Any],
+    *,
+    name: str | None = None,
+    donate: int | Sequence[int] = (),
+    buckets: Sequence[int] = (),
+    rows: int | Sequence[int] = 0,
+) -> Source:
+    name = function_name(function) if name is None else name
+    with about(name):
+        names = parameter_names(function, len(examples))
+        examples = [scalar_array(example, label) for label, example in zip(names, examples, strict=True)]
+        program = trace(
+            name, function, dict(zip(names, examples, strict=True)), donate=donate, buckets=buckets, rows=rows
+        )
+        draw = Draw()
+        inputs = answers.draw_inputs(program.signature, examples, draw)
+        return Source(name, program, case_of(inputs, answers.jax_answers(function, examples, inputs), draw))
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    name = getattr(getattr(function, "func", function), "__name__", "")
+    return name if name.isidentifier() else "main"
+
+
+def find_op(name: str) -> Op:
+    if name not in OPS:
+        raise unknown_name("op", name, sorted(OPS))
+    return OPS[name]
+
+
+def op_parameters(op: Op) -> dict[str, inspect.Parameter]:
+    """What can be set on the command line or in a spec file, beside `seed`."""
+    return dict(list(inspect.signature(op.example).parameters.items())[1:])
+
+
+def from_op(op: Op, given: Parameters, name: str | None = None) -> Source:
+    """Values may be text. Where the op's rows are independent, `tokens` lists its buckets."""
+    with about(name or op.name):
+        values = dict(given)
+        draw = Draw(_convert("seed", values.pop("seed", 0), int))
+        buckets: list[int] = []
+        if op.rows and "tokens" in op_parameters(op):
+            buckets = parse_buckets(values.pop("tokens", op_parameters(op)["tokens"].default))
+            values["tokens"] = answers.check_rows(buckets)
+        example = op.example(draw, **_typed(op, values))
+        function = functools.partial(op.function, **example.options)
+        rows = [position for position in op.rows if position < len(example.arrays)]
+        program = trace(
+            name or op.name, function, example.arrays, donate=op.updates, buckets=buckets, rows=rows
+        )
+        with np.errstate(all="ignore"):
+            reference = op.reference(*example.arrays.values(), **example.options)
+        results = zip(trees.leaves(reference), trees.tensors(program.signature.result), strict=True)
+        case = case_of(
+            trees.leaves(list(example.arrays.values())), [Answer.of(r, t.dtype) for r, t in results], draw
+        )
+        return Source(name or op.name, program, case)
+
+
+def parse_buckets(tokens: Any) -> list[int]:
+    listed = (
+        tokens.split(",")
+        if isinstance(tokens, str)
+        else tokens
+        if isinstance(tokens, list | tuple)
+        else [tokens]
+    )
+    if not listed or tokens is inspect.Parameter.empty:
+        raise ArgumentError("tokens is missing; give one count or several, such as tokens=1,16")
+    return [check_positive("tokens", _convert("tokens", count, int)) for count in listed]
+
+
+def _typed(op: Op, values: Parameters) -> Parameters:
+    known = op_parameters(op)
+    for key in values:
+        if key not in known:
+            raise unknown_name("parameter", key, [*known, "seed"])
+    missing = [
+        key for key, parameter in known.items() if parameter.default is parameter.empty and key not in values
+    ]
+    if missing:
+        raise ArgumentError(f"give a value for {', '.join(missing)}; the parameters are {', '.join(known)}")
+    return {key: _convert(key, value, known[key].annotation) for key, value in values.items()}
+
+
+def _convert(name: str, value: Any, annotation: Any) -> Any:
+    if isinstance(value, str) and value.lower() == "none":
+        value = None
+    try:
+        converted = msgspec.convert(value, annotation, strict=not isinstance(value, str))
+    except msgspec.ValidationError as error:
+        raise ArgumentError(
+            f"{name} is {value!r}: {error}".replace("Expected", "expected").replace("`", "")
+        ) from None
+    if isinstance(converted, int) and converted < 0:
+        raise ArgumentError(f"{name} is {converted}; expected no negative number")
+    return converted
+
+
+def case_name(op: Op, parameters: Parameters) -> str:
+    """Such as `linear[tokens=4,k=128,n=128]`."""
+    return f"{op.name}[{','.join(f'{key}={value}' for key, value in parameters.items())}]"
+
+
+def builtin_cases(full: bool) -> dict[str, tuple[Op, Parameters]]:
+    return {
+        case_name(op, parameters): (op, parameters)
+        for op in OPS.values()
+        for parameters in (*op.cases, *(op.more_cases if full else ()))
+    }

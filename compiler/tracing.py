@@ -1,0 +1,190 @@
+"""Traces a JAX function into a program that names no target."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from quiree.compiler import stablehlo
+from quiree.compiler.stablehlo import Editor, Use, producer
+from quiree.ops.draw import check_size
+from quiree.runtime import trees
+from quiree.runtime.arrays import PackedWeight
+from quiree.runtime.checks import check_positive
+from quiree.runtime.errors import ArgumentError, Error
+from quiree.runtime.manifest import Guard, Parameter, Signature
+from quiree.runtime.trees import Tensor
+
+MAX_BUCKETS = 32
+
+
+@dataclass(frozen=True)
+class Program:
+    """`texts` holds the StableHLO of each bucket, with every op still marked."""
+
+    signature: Signature
+    texts: tuple[str, ...]
+    # What errors call it.
+    label: str = field(compare=False)
+
+
+def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    """The names of the first `count` arguments."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return [f"arg{position}" for position in range(count)]
+    except TypeError:
+        raise ArgumentError(f"expected a JAX function, but got a {type(function).__name__}") from None
+    try:
+        bound = signature.bind(*range(count))
+    except TypeError as error:
+        raise ArgumentError(f"{count} arguments do not fit the function: {error}") from None
+    return [
+        name if isinstance(given, int) else f"{name}{position}"
+        for name, given in bound.arguments.items()
+        for position in range(1 if isinstance(given, int) else len(given))
+    ]
+
+
+def _positions(option: str, given: int | Sequence[int], count: int) -> set[int]:
+    positions = set(given) if isinstance(given, Sequence) else {given}
+    for position in positions:
+        if not isinstance(position, int) or not -count <= position < count:
+            raise ArgumentError(
+                f"{option} names argument {position!r}; expected positions from 0 to {count - 1}"
+            )
+    return {position % count for position in positions}
+
+
+def trace(
+    label: str,
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    *,
+    donate: int | Sequence[int] = (),
+    buckets: Sequence[int] = (),
+    rows: int | Sequence[int] = 0,
+) -> Program:
+    """With `buckets`, the first axis of the arguments at `rows`, and of every result, counts tokens."""
+    sizes = tuple(sorted({check_positive("a bucket", bucket) for bucket in buckets}))
+    if len(sizes) > MAX_BUCKETS:
+        raise ArgumentError(f"there are {len(sizes)} buckets; the limit is {MAX_BUCKETS}")
+    donated = _positions("donate", donate, len(arguments))
+    in_rows = _positions("rows", rows, len(arguments)) if sizes else set()
+    if donated and sizes:
+        raise ArgumentError(
+            "donate and buckets can't be combined: a call that is split would update in parts"
+        )
+
+    texts, results = [], []
+    for bucket in sizes or (None,):
+        specs = [
+            _specs(value, name, bucket if at in in_rows else None)
+            for at, (name, value) in enumerate(arguments.items())
+        ]
+        text, result = _lower(function, specs)
+        texts.append(text)
+        results.append(_check_result(trees.describe(result, "the result"), bucket))
+    if sizes and len({str([t.with_rows(1) for t in trees.tensors(result)]) for result in results}) > 1:
+        raise ArgumentError(
+            "only a result's first axis may change with the bucket, but they are "
+            + ", ".join(map(trees.show, results))
+        )
+
+    parameters = tuple(
+        Parameter(name, trees.describe(spec), at in donated, at in in_rows)
+        for at, (name, spec) in enumerate(zip(arguments, specs, strict=True))
+    )
+    with stablehlo.editing(texts[-1]) as editor:
+        guards, aliases = _find_guards(editor), _find_aliases(editor, parameters)
+    return Program(Signature(parameters, results[-1], sizes, guards, aliases), tuple(texts), label)
+
+
+def _specs(value: Any, name: str, bucket: int | None) -> Any:
+    """Shapes alone: an array would bring its sharding, which IREE can't compile."""
+    if isinstance(value, PackedWeight):
+        value = trees.build(value.record, lambda tensor: tensor)
+    parts = trees.children(value, name)
+    if parts is not None:
+        return trees.with_parts(value, [_specs(part, part_name, bucket) for part_name, part in parts])
+    tensor = trees.describe(value, name)
+    assert isinstance(tensor, Tensor)
+    if bucket is not None:
+        if not tensor.shape:
+            raise ArgumentError(f"{name} is a scalar, so it has no rows to put in buckets")
+        tensor = tensor.with_rows(bucket)
+    check_size(name, tensor)
+    return jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
+
+
+def _lower(function: Callable[..., Any], specs: list[Any]) -> tuple[str, Any]:
+    def main(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    try:
+        return stablehlo.lower(main, *specs)
+    except Error:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ArgumentError(f"JAX can't trace the function: {type(error).__name__}: {cause}") from error
+
+
+def _check_result(result: trees.Tree, bucket: int | None) -> trees.Tree:
+    if not trees.tensors(result):
+        raise ArgumentError("the function returns no array")
+    for tensor in trees.tensors(result):
+        check_size("a result", tensor)
+        if bucket is not None and tensor.shape[:1] != (bucket,):
+            raise ArgumentError(
+                f"a result is {tensor} in the bucket of {bucket}; its first axis must count the tokens"
+            )
+    return result
+
+
+def _find_guards(editor: Editor) -> tuple[Guard, ...]:
+    """Those of ops that always run, on indices that come straight from the caller."""
+    leaf_of = {argument: leaf for leaf, argument in enumerate(editor.body.arguments)}
+    found: list[Guard] = []
+    for use in filter(None, (Use.of(operation.operation) for operation in editor.body.operations)):
+        stand_ins = list(map(stablehlo.spec_of, use.values))
+        leaves = {
+            id(stand_in): leaf_of.get(value) for stand_in, value in zip(stand_ins, use.values, strict=True)
+        }
+        for guard in use.op.guards(*trees.unflatten(use.call.operands, stand_ins), **use.call.options):
+            read = tuple(leaf for array in guard.arrays if (leaf := leaves[id(array)]) is not None)
+            record = Guard(guard.check.__name__, read, guard.limits)
+            if len(read) == len(guard.arrays) and record not in found:
+                found.append(record)
+    return tuple(found)
+
+
+def _find_aliases(editor: Editor, parameters: Sequence[Parameter]) -> dict[int, int]:
+    """Pairs a result with the donated argument that it updates. JAX would pair them by order."""
+    is_donated = [parameter.donated for parameter in parameters for _ in trees.tensors(parameter.tree)]
+    donors = {argument: leaf for leaf, argument in enumerate(editor.body.arguments) if is_donated[leaf]}
+    aliases = {}
+    for index, result in enumerate(editor.terminator.operands):
+        origin = _origin(result)
+        if origin is not None and origin in donors and origin.type == result.type:
+            aliases[index] = donors.pop(origin)
+    return aliases
+
+
+def _origin(value: Any) -> Any | None:
+    """The argument that `value` is an update of, if no old state has a reader to race with the write."""
+    overwritten = False
+    while (operation := producer(value)) is not None:
+        if operation.name in ("stablehlo.reshape", "stablehlo.scatter", "stablehlo.dynamic_update_slice"):
+            value = operation.operands[value.result_number]
+        elif (use := Use.of(operation)) and use.op.updates:
+            value = use.leaves_of(use.op.updates)[value.result_number]
+        else:
+            return None
+        overwritten |= operation.name != "stablehlo.reshape"
+        if overwritten and len(list(value.uses)) > 1:
+            return None
+    return value
