@@ -48,4 +48,4 @@ def reader(size=COLD_BYTES):
         return b.launch("read", "cpu", b.Cores(1024), body, [words], [Tensor.of([1024 * line], I32)])
 
     function = quiree.jit(read)
-    return function.prepare(function.put(np.ones(size // 4, np.uint32)))
+    return function.prepare(function.put(np.ones(size // 4, I32)))
