@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from iree.compiler import ir
 
-from quiree.runtime.dtypes import BOOL, F16, F32, DType
+from quiree.runtime.dtypes import BF16, BOOL, F16, F32, DType
 
 # "cpu" has vectors. The others have threads, and each lane of a value is a scalar of its own.
 Backend = Literal["cpu", "spirv", "llvmgpu"]
@@ -55,8 +55,8 @@ def at_entry() -> Any:
 def ir_type(dtype: DType, lanes: int = 1) -> Any:
     if dtype == INDEX:
         element = ir.IndexType.get()
-    elif dtype in (F32, F16):
-        element = ir.F32Type.get() if dtype == F32 else ir.F16Type.get()
+    elif dtype in (F32, F16, BF16):
+        element = {F32: ir.F32Type, F16: ir.F16Type, BF16: ir.BF16Type}[dtype].get()
     else:
         element = ir.IntegerType.get_signless(1 if dtype == BOOL else 8 * dtype.itemsize)
     return element if lanes == 1 else ir.VectorType.get([lanes], element)

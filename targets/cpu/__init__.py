@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from quiree.targets.cpu import dots
+from quiree.targets.cpu.dots import Dot, Step
 from quiree.targets.cpu.panels import Panels
-from quiree.targets.variant import Variant
+from quiree.targets.variant import Site, Variant
 
 # Half of the stack that IREE gives a worker thread.
 STACK_BYTES = 64 << 10
@@ -16,11 +17,17 @@ class CpuVariant(Variant):
     lanes: int
     registers: int
     # Integer dot products, best first.
-    dots: tuple[dots.Dot, ...]
+    dots: tuple[Dot, ...]
+    bf16_dot: Step | None
+
+
+def cpu_variant(site: Site) -> CpuVariant:
+    assert isinstance(site.variant, CpuVariant)
+    return site.variant
 
 
 def _variant(
-    name: str, cpu: str, requires: str, lanes: int, registers: int, *integer_dots: dots.Dot
+    name: str, cpu: str, requires: str, lanes: int, registers: int, *integer_dots: Dot
 ) -> CpuVariant:
     architecture, *features = requires.split()
     return CpuVariant(
@@ -41,6 +48,7 @@ def _variant(
         lanes=lanes,
         registers=registers,
         dots=integer_dots,
+        bf16_dot=dots.avx512_bf16 if "avx512bf16" in features else None,
     )
 
 

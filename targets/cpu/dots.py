@@ -3,36 +3,46 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from quiree.runtime.dtypes import I8, I16, I32, DType
-from quiree.targets.builder import Value, intrinsic
+from quiree.runtime.dtypes import BF16, F32, I8, I16, I32, DType
+from quiree.targets.builder import Value, constant, intrinsic
+
+Step = Callable[[Value, Value, Value], Value]
 
 
 @dataclass(frozen=True)
 class Dot:
     """`step(sums, codes, activations)` adds, in each lane, the products of its `width`-bit fields.
 
-    All three are int32 vectors. With `narrow_sums`, each lane holds two int16 sums, which wrap.
+    All three are int32 vectors. Codes of 16 bits, and of a `signed` dot, may also be negative.
     """
 
     width: int
     max_bits: int
-    step: Callable[[Value, Value, Value], Value]
+    step: Step
+    signed: bool = True
+    # Each lane holds two int16 sums until `finish`.
     narrow_sums: bool = False
+    is_native: bool = True
 
-    @property
-    def depth(self) -> int:
-        """The products in one lane."""
-        return 32 // self.width
+    def longest_run(self, bits: int) -> int:
+        """How many steps the sums can take, with codes of this many bits, before `finish`."""
+        return 2 ** (7 - bits) if self.narrow_sums else 128
+
+    def finish(self, sums: Value, factor: int) -> Value:
+        """`factor` times the sums, as int32."""
+        return (
+            _avx2_pair_sums(sums, constant(factor * 0x10001, I32, 8)) if self.narrow_sums else sums * factor
+        )
 
 
-def _accumulating(name: str, field: DType) -> Callable[[Value, Value, Value], Value]:
+def _accumulating(name: str, field: DType) -> Step:
     def step(sums: Value, codes: Value, activations: Value) -> Value:
         return intrinsic(name, [sums, codes.bitcast(field), activations.bitcast(field)], I32, sums.lanes)
 
     return step
 
 
-def avx2_pair_sums(first: Value, second: Value) -> Value:
+def _avx2_pair_sums(first: Value, second: Value) -> Value:
     return intrinsic("llvm.x86.avx2.pmadd.wd", [first.bitcast(I16), second.bitcast(I16)], I32, 8)
 
 
@@ -41,23 +51,23 @@ def _avx2_bytes(sums: Value, codes: Value, activations: Value) -> Value:
     return (sums.bitcast(I16) + pairs).bitcast(I32)
 
 
-def plain(field: DType) -> Callable[[Value, Value, Value], Value]:
-    """A step in ordinary vector arithmetic, for which LLVM picks the instructions."""
-
-    def step(sums: Value, codes: Value, activations: Value) -> Value:
-        unsigned = codes.bitcast(field).to(I32) & 255 if field == I8 else codes.bitcast(field).to(I32)
-        products, depth = unsigned * activations.bitcast(field).to(I32), 4 // field.itemsize
-        first, *others = (products.shuffle(range(start, products.lanes, depth)) for start in range(depth))
-        return sums + sum(others, first)
-
-    return step
+def _plain_pairs(sums: Value, codes: Value, activations: Value) -> Value:
+    """Ordinary vector arithmetic, for which LLVM picks the instructions."""
+    products = codes.bitcast(I16).to(I32) * activations.bitcast(I16).to(I32)
+    even, odd = (products.shuffle(range(start, products.lanes, 2)) for start in range(2))
+    return sums + (even + odd)
 
 
-VNNI_BYTES = Dot(8, 8, _accumulating("llvm.x86.avx512.vpdpbusd.512", I8))
+VNNI_BYTES = Dot(8, 8, _accumulating("llvm.x86.avx512.vpdpbusd.512", I8), signed=False)
 VNNI_PAIRS = Dot(16, 8, _accumulating("llvm.x86.avx512.vpdpwssd.512", I16))
 # Wider codes would need their int16 sums emptied too often to gain.
-AVX2_BYTES = Dot(8, 5, _avx2_bytes, narrow_sums=True)
-AVX2_PAIRS = Dot(16, 8, lambda sums, codes, activations: sums + avx2_pair_sums(codes, activations))
-# Both of its operands are signed, so a code must stay below 128.
+AVX2_BYTES = Dot(8, 5, _avx2_bytes, signed=False, narrow_sums=True)
+AVX2_PAIRS = Dot(16, 8, lambda sums, codes, activations: sums + _avx2_pair_sums(codes, activations))
 ARM_BYTES = Dot(8, 7, _accumulating("llvm.aarch64.neon.sdot.v4i32.v16i8", I8))
-PLAIN_PAIRS = Dot(16, 8, plain(I16))
+PLAIN_PAIRS = Dot(16, 8, _plain_pairs, is_native=False)
+
+
+def avx512_bf16(sums: Value, first: Value, second: Value) -> Value:
+    """Adds to each f32 lane the products of its two pairs of bf16 values."""
+    operands = [sums, first.bitcast(BF16), second.bitcast(BF16)]
+    return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", operands, F32, 16)

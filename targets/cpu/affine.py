@@ -1,0 +1,175 @@
+"""Affine weights on the CPU. For each group, `sum += scale * step * (codes . digits) + offset * sum(x)`."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from quiree.ops.affine import AFFINE_LINEAR
+from quiree.runtime.arrays import PackedWeight
+from quiree.runtime.dtypes import F32, I32, DType
+from quiree.targets import builder as b
+from quiree.targets.codes import code_at
+from quiree.targets.cpu import CpuVariant, cpu_variant
+from quiree.targets.cpu.digits import FULL, INT8, Digits
+from quiree.targets.cpu.matmul import Form, Projection, Rows, Scratch, Tiling, matmul
+from quiree.targets.cpu.routing import OneMatrix
+from quiree.targets.tuning import tuned
+from quiree.targets.variant import Site, kernel
+
+_LINE_WORDS = 16
+
+
+class Blocks:
+    """Finds the parts of a weight in the `Panels` layout. A block is one group of one panel."""
+
+    def __init__(self, weight: PackedWeight, lanes: int) -> None:
+        self.lanes, self.bits, self.scale_dtype = lanes, weight.bits, weight.scales.dtype
+        _, self.panels, self.groups, vectors, _ = weight.data.shape
+        self.words, self.code_vectors = vectors * lanes, weight.group_size * weight.bits // 32
+
+    def start(self, matrix: b.Index, panel: b.Index, group: b.Index) -> b.Index:
+        return ((matrix * self.panels + panel) * self.groups + group) * self.words
+
+    def scale_and_offset(
+        self, weights: b.Buffer, start: b.Index, lanes: int, lane: b.Index = 0
+    ) -> list[b.Value]:
+        first = (start + self.code_vectors * self.lanes) * (4 // self.scale_dtype.itemsize) + lane
+        return [weights.view(self.scale_dtype).load(first + term * self.lanes, lanes) for term in range(2)]
+
+    def codes(self, weights: b.Buffer, start: b.Index, width: int) -> Iterator[b.Value]:
+        """Vectors of `width`-bit fields, in the order of the words of `Digits`."""
+        for run in range(0, self.code_vectors, self.bits):
+            words = [weights.load(start + (run + word) * self.lanes, self.lanes) for word in range(self.bits)]
+            for skip, index in itertools.product(range(0, width, 8), range(8)):
+                yield code_at(words, index, self.bits, unit=8, spacing=width, skip=skip).bitcast(I32)
+
+    def prefetch(self, weights: b.Buffer, start: b.Index, level: int) -> None:
+        for line in range(0, self.words, _LINE_WORDS):
+            weights.prefetch(start + line, level)
+
+
+class AffineMatrix:
+    """`widest` is the most bits among the weights that will share this one's rows."""
+
+    form: Form
+
+    def __init__(
+        self, variant: CpuVariant, weight: PackedWeight, rows: int, activations: str | None, widest: int = 0
+    ) -> None:
+        self.array, self.n, self._lanes = weight.data, weight.n, variant.lanes
+        self._blocks, bits = Blocks(weight, variant.lanes), max(weight.bits, widest)
+        default = Tiling(3, 6, 4 * self._lanes) if variant.registers > 16 else Tiling(3, 4, 2 * self._lanes)
+        self.tiling = tuned(variant, "affine", default, rows=rows, bits=bits, activations=activations)
+        # Bytes need half the decoding, but two digits fill the registers that a tile needs for sums.
+        usable = [dot for dot in variant.dots if bits <= dot.max_bits]
+        wants_bytes = activations or rows <= self.tiling.stream_rows or not usable[-1].is_native
+        self._dot = usable[0] if wants_bytes else usable[-1]
+        self.form = self._digits = Digits(
+            weight.k, weight.group_size, INT8 if activations else FULL, self._dot.width
+        )
+        self._run = min(self._dot.longest_run(bits), self._digits.steps)
+        self.stream_columns, self.tile_columns = self._lanes, self.tiling.block_columns
+
+    def stream(
+        self, weights: b.Buffer, matrix: b.Index, column: b.Value, rows: Rows, positions: Sequence[b.Index]
+    ) -> list[b.Value]:
+        blocks, digits = self._blocks, self._digits
+        sums = [b.Variable(0.0, F32, self._lanes) for _ in positions]
+        for group in b.loop(blocks.groups):
+            start = blocks.start(matrix, column // self._lanes, group)
+            blocks.prefetch(weights, start + self.tiling.prefetch_bytes // 4, level=1)
+            records = [digits.record(rows, position, group) for position in positions]
+            codes = blocks.codes(weights, start, digits.width)
+            dots = self._dots(lambda step, codes=codes: [next(codes)], 1, rows, records, range)  # type: ignore[misc]
+            terms = blocks.scale_and_offset(weights, start, self._lanes)
+            for total, (dot,), record in zip(sums, dots, records, strict=True):
+                total.set(_add_group(total, dot, *terms, *digits.step_and_sum(rows, record)))
+        return list(sums)
+
+    def tile(
+        self,
+        weights: b.Buffer,
+        matrix: b.Index,
+        column: b.Value,
+        rows: Rows,
+        first: b.Index,
+        count: b.Index,
+        sums: b.Buffer,
+        scratch: Scratch,
+    ) -> DType:
+        blocks, digits, lanes, width = self._blocks, self._digits, self._lanes, self.tile_columns
+        panels, block_rows = width // lanes, self.tiling.block_rows // digits.count
+        # A group's codes, step by step, then its scales and its offsets.
+        decoded = scratch("decoded", (digits.steps + 2) * width)
+        for at in b.loop(0, (count + block_rows - 1) // block_rows * block_rows * width, lanes):
+            sums.store(at, b.constant(0, I32, lanes))
+        for group in b.loop(blocks.groups):
+            for panel in b.loop(panels):
+                start = blocks.start(matrix, b.minimum(column // lanes + panel, blocks.panels - 1), group)
+                blocks.prefetch(weights, start + blocks.start(0, panels, 0), level=2)
+                terms = (term.bitcast(I32) for term in blocks.scale_and_offset(weights, start, lanes))
+                for step, vector in enumerate(
+                    itertools.chain(blocks.codes(weights, start, digits.width), terms)
+                ):
+                    decoded.store(step * width + panel * lanes, vector)
+
+            def vectors(step: b.Index) -> list[b.Value]:
+                return [decoded.load(step * width + panel * lanes, lanes) for panel in range(panels)]
+
+            for top in b.loop(0, count, block_rows):
+                records = [digits.record(rows, first + top + row, group) for row in range(block_rows)]
+                dots = self._dots(vectors, panels, rows, records, b.loop)
+                scales, offsets = (
+                    [v.bitcast(F32) for v in vectors(digits.steps + term)] for term in range(2)
+                )
+                for row, record in enumerate(records):
+                    step_and_sum = digits.step_and_sum(rows, record)
+                    for panel, terms_of_panel in enumerate(zip(dots[row], scales, offsets, strict=True)):
+                        at = (top + row) * width + panel * lanes
+                        total = _add_group(sums.load(at, lanes).bitcast(F32), *terms_of_panel, *step_and_sum)
+                        sums.store(at, total.bitcast(I32))
+        return F32
+
+    def _dots(
+        self,
+        codes: Callable[[Any], list[b.Value]],
+        panels: int,
+        rows: Rows,
+        records: Sequence[b.Index],
+        steps: Callable[..., Any],
+    ) -> list[list[b.Value]]:
+        """One group's exact dot products, by row and panel. `steps` is `range` to unroll, or `loop`."""
+        digits, dot = self._digits, self._dot
+        cells = list(itertools.product(range(len(records)), range(digits.count), range(panels)))
+        parts: list[list[list[b.Value]]] = [[[] for _ in range(panels)] for _ in records]
+        for start in range(0, digits.steps, self._run):
+            sums = {cell: b.Variable(0, I32, self._lanes) for cell in cells}
+            for step in steps(start, start + self._run):
+                vectors = codes(step)
+                for (row, digit, panel), total in sums.items():
+                    word = rows.words[records[row] + digit * digits.steps + step]
+                    total.set(dot.step(total, vectors[panel], word.broadcast(self._lanes)))
+            for (row, digit, panel), total in sums.items():
+                parts[row][panel].append(dot.finish(total, 256**digit))
+        return [[functools.reduce(operator.add, of_panel) for of_panel in of_row] for of_row in parts]
+
+
+def _add_group(
+    total: b.Value, dot: b.Value, scale: b.Value, offset: b.Value, step: b.Value, x_sum: b.Value
+) -> b.Value:
+    return b.fma(dot.to(F32), scale * step, b.fma(offset, x_sum, total))
+
+
+@kernel(AFFINE_LINEAR)
+def affine_linear(
+    site: Site, x: jax.Array, weight: PackedWeight, matrix_index: jax.Array, *, activations: str | None
+) -> jax.Array:
+    rows = x.size // weight.k
+    matrix = AffineMatrix(cpu_variant(site), weight, rows, activations)
+    routing = OneMatrix(site, rows, matrix_index, weight.matrices)
+    (result,) = matmul(f"affine{weight.bits}", [x], [Projection([matrix], x.dtype)], routing)
+    return result.reshape(*x.shape[:-1], weight.n)

@@ -1,0 +1,286 @@
+"""Unpacked weights on the CPU: float, int8 or fp8, in their own layout, with vectors along K."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from quiree.ops.dense import LINEAR
+from quiree.ops.w8a8 import QUANTIZED_MATMUL, quantize_tensor
+from quiree.runtime.dtypes import BF16, F32, I8, I32, U16, DType
+from quiree.targets import builder as b
+from quiree.targets.cpu import CpuVariant, cpu_variant
+from quiree.targets.cpu.dots import Step
+from quiree.targets.cpu.matmul import Form, LoadRow, Projection, Rows, Scratch, Spot, Tiling, matmul
+from quiree.targets.cpu.routing import OneMatrix
+from quiree.targets.tuning import tuned
+from quiree.targets.variant import Site, kernel
+
+# The vectors along K whose products are summed lane by lane before the lanes are added.
+_CHUNK_VECTORS = 64
+_STREAM_COLUMNS = 4
+_DECODED_BYTES = 24 << 10
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """`step(sums, weights, x)` on int32 words that each hold `depth` values, which `encode` makes."""
+
+    depth: int
+    sums: DType
+    encode: Callable[[b.Value], b.Value]
+    step: Step
+    # The instruction takes unsigned weights, so 128 is added to each, and its share taken off later.
+    biased: bool = False
+
+
+def _float_step(sums: b.Value, weights: b.Value, x: b.Value) -> b.Value:
+    return b.fma(weights.bitcast(F32), x.bitcast(F32), sums)
+
+
+def _encode_f32(values: b.Value) -> b.Value:
+    return values.to(F32).bitcast(I32)
+
+
+def _encode_bf16(values: b.Value) -> b.Value:
+    return (values.to(F32).bitcast(I32) >> 16).to(U16).bitcast(I32)
+
+
+def _arithmetic(variant: CpuVariant, x: DType, weights: DType) -> Arithmetic:
+    if x == weights == I8:
+        dot = next(dot for dot in variant.dots if dot.signed or dot.max_bits == 8)
+        field = I8 if dot.width == 8 else U16
+        return Arithmetic(32 // dot.width, I32, lambda v: v.to(field).bitcast(I32), dot.step, not dot.signed)
+    # Every int8 and fp8 value is also a bf16 value.
+    if variant.bf16_dot and all(dtype == BF16 or dtype.itemsize == 1 for dtype in (x, weights)):
+        return Arithmetic(2, F32, _encode_bf16, variant.bf16_dot)
+    return Arithmetic(1, F32, _encode_f32, _float_step)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows of whole vectors, padded with zeros. One more cache line holds a row's sum, and staggers them."""
+
+    k: int
+    lanes: int
+    arithmetic: Arithmetic
+
+    @property
+    def span(self) -> int:
+        """The values in one vector."""
+        return self.lanes * self.arithmetic.depth
+
+    @property
+    def vectors(self) -> int:
+        return -(-self.k // self.span)
+
+    @property
+    def pitch(self) -> int:
+        return -(-self.vectors * self.lanes // 16) * 16 + 16
+
+    def words(self, rows: int) -> int:
+        return rows * self.pitch
+
+    def sweep(self, first: b.Index, stop: b.Index, visit: Callable[[b.Index, int | None], None]) -> None:
+        """Visits these vectors of a row. The row's last may be partial, and then comes with a count."""
+        whole, rest = divmod(self.k, self.span)
+        for vector in b.loop(first, b.minimum(stop, whole) if rest else stop):
+            visit(vector, None)
+        if rest:
+            with b.when(b.as_index(stop) > whole):
+                visit(whole, rest)
+
+    def prepare(self, load: LoadRow, rows: Rows, position: b.Index) -> None:
+        total = b.Variable(0, I32, self.span)
+
+        def encode(vector: b.Index, count: int | None) -> None:
+            values = load(vector * self.span, self.span, count)
+            rows.words.store(position * self.pitch + vector * self.lanes, self.arithmetic.encode(values))
+            if self.arithmetic.biased:
+                total.set(total + values)
+
+        self.sweep(0, self.vectors, encode)
+        rows.words[(position + 1) * self.pitch - 1] = total.sum() * -128
+
+    def initial(self, rows: Rows, position: b.Index, lanes: int) -> b.Value:
+        """What a row's sums start from."""
+        if self.arithmetic.biased:
+            return rows.words[(position + 1) * self.pitch - 1].broadcast(lanes)
+        return b.constant(0, self.arithmetic.sums, lanes)
+
+
+class DenseMatrix:
+    """`blocks` overrides the columns and the depth of a tile."""
+
+    form: Form
+
+    def __init__(
+        self, variant: CpuVariant, weight: jax.Array, x: DType, rows: int, blocks: Sequence[int] | None = None
+    ) -> None:
+        self.array, (self.n, self._k), self._lanes = weight, weight.shape, variant.lanes
+        self._arithmetic = _arithmetic(variant, x, weight.dtype)
+        self.form = self._encoded = Encoded(self._k, variant.lanes, self._arithmetic)
+        default = Tiling(4, 6, 4) if variant.registers > 16 else Tiling(2, 3, 4)
+        self.tiling = tuned(variant, "dense", default, rows=rows, dtype=weight.dtype.name)
+        most = _DECODED_BYTES // (4 * self._lanes * _STREAM_COLUMNS)
+        self._chunk = min(
+            -(-blocks[2] // self._encoded.span) if blocks else _CHUNK_VECTORS, self._encoded.vectors, most
+        )
+        # The same number of chunks, but of about equal length.
+        self._chunk = -(-self._encoded.vectors // -(-self._encoded.vectors // self._chunk))
+        wanted = min(blocks[1] if blocks else 64, most * _STREAM_COLUMNS // self._chunk)
+        self.stream_columns, self.tile_columns = (
+            _STREAM_COLUMNS,
+            max(wanted // _STREAM_COLUMNS, 1) * _STREAM_COLUMNS,
+        )
+
+    def _weights(
+        self, weights: b.Buffer, column: b.Index, vector: b.Index, count: int | None, ahead: int, level: int
+    ) -> b.Value:
+        """One encoded vector of a row of weights. The row that is `ahead` of it is fetched meanwhile."""
+        span = self._encoded.span
+        at = b.minimum(column, self.n - 1) * self._k + vector * span
+        weights.prefetch(at + ahead * self._k, level)
+        words = self._arithmetic.encode(weights.load(at, span, count=count))
+        return words ^ 0x80808080 if self._arithmetic.biased else words
+
+    def _new_sums(self, rows: int) -> list[list[b.Variable]]:
+        return [
+            [b.Variable(0, self._arithmetic.sums, self._lanes) for _ in range(_STREAM_COLUMNS)]
+            for _ in range(rows)
+        ]
+
+    def _accumulate(
+        self,
+        sums: list[list[b.Variable]],
+        weights: list[b.Value],
+        rows: Rows,
+        positions: Sequence[b.Index],
+        vector: b.Index,
+    ) -> None:
+        xs = [
+            rows.words.load(position * self._encoded.pitch + vector * self._lanes, self._lanes)
+            for position in positions
+        ]
+        for (column, weight), (row, x) in itertools.product(enumerate(weights), enumerate(xs)):
+            sums[row][column].set(self._arithmetic.step(sums[row][column], weight, x))
+
+    def stream(
+        self, weights: b.Buffer, matrix: b.Index, column: b.Value, rows: Rows, positions: Sequence[b.Index]
+    ) -> list[b.Value]:
+        encoded = self._encoded
+        totals = [b.Variable(encoded.initial(rows, position, _STREAM_COLUMNS)) for position in positions]
+        for start in b.loop(0, encoded.vectors, self._chunk):
+            sums = self._new_sums(len(positions))
+
+            def multiply(vector: b.Index, count: int | None, sums: list[list[b.Variable]] = sums) -> None:
+                loaded = [
+                    self._weights(weights, column + at, vector, count, _STREAM_COLUMNS, 1)
+                    for at in range(_STREAM_COLUMNS)
+                ]
+                self._accumulate(sums, loaded, rows, positions, vector)
+
+            encoded.sweep(start, b.minimum(start + self._chunk, encoded.vectors), multiply)
+            for total, of_row in zip(totals, sums, strict=True):
+                total.set(total + _sum_each(of_row))
+        return [total.to(F32) for total in totals]
+
+    def tile(
+        self,
+        weights: b.Buffer,
+        matrix: b.Index,
+        column: b.Value,
+        rows: Rows,
+        first: b.Index,
+        count: b.Index,
+        sums: b.Buffer,
+        scratch: Scratch,
+    ) -> DType:
+        encoded, lanes, width, kind = self._encoded, self._lanes, self.tile_columns, self._arithmetic.sums
+        block_rows, strip = self.tiling.block_rows, _STREAM_COLUMNS
+        decoded = scratch("decoded", width * self._chunk * lanes)
+        columns = (b.minimum(self.n - column, width) + strip - 1) // strip * strip
+
+        def place(at: b.Index, step: b.Index) -> b.Index:
+            """The columns of a strip alternate, so that the inner loop reads one stream."""
+            return ((at // strip * self._chunk + step) * strip + at % strip) * lanes
+
+        for row in b.loop((count + block_rows - 1) // block_rows * block_rows):
+            sums.store(row * width, encoded.initial(rows, first + row, width).bitcast(I32))
+        for start in b.loop(0, encoded.vectors, self._chunk):
+            stop = b.minimum(start + self._chunk, encoded.vectors)
+            for at in b.loop(columns):
+
+                def decode(
+                    vector: b.Index, count: int | None, at: b.Value = at, start: b.Value = start
+                ) -> None:
+                    decoded.store(
+                        place(at, vector - start),
+                        self._weights(weights, column + at, vector, count, width, 2),
+                    )
+
+                encoded.sweep(start, stop, decode)
+            for top in b.loop(0, count, block_rows):
+                positions = [first + top + row for row in range(block_rows)]
+                for at in b.loop(0, columns, strip):
+                    partial = self._new_sums(block_rows)
+                    for step in b.loop(stop - start):
+                        loaded = [
+                            decoded.load((at * self._chunk + step * strip + c) * lanes, lanes)
+                            for c in range(strip)
+                        ]
+                        self._accumulate(partial, loaded, rows, positions, start + step)
+                    for row, of_row in enumerate(partial):
+                        cell = (top + row) * width + at
+                        sums.store(
+                            cell, (sums.load(cell, strip).bitcast(kind) + _sum_each(of_row)).bitcast(I32)
+                        )
+        return kind
+
+
+def _sum_each(vectors: Sequence[b.Value]) -> b.Value:
+    """Lane i of the result is the sum of vector i. The vectors are folded together, half of them at a time."""
+    values = list(vectors)
+    while values[0].lanes > len(values):
+        half = values[0].lanes // 2
+        values = [value.shuffle(range(half)) + value.shuffle(range(half, 2 * half)) for value in values]
+    lanes = values[0].lanes
+    while len(values) > 1:
+        half = len(values) // 2
+        low = [lane - half + lanes if lane & half else lane for lane in range(lanes)]
+        high = [lane + lanes if lane & half else lane + half for lane in range(lanes)]
+        pairs = zip(values[:half], values[half:], strict=True)
+        values = [first.shuffle(low, second) + first.shuffle(high, second) for first, second in pairs]
+    return values[0]
+
+
+@kernel(LINEAR)
+def linear(site: Site, x: jax.Array, weight: jax.Array) -> jax.Array:
+    rows = x.size // x.shape[-1]
+    matrix = DenseMatrix(cpu_variant(site), weight, x.dtype, rows)
+    (result,) = matmul("dense", [x], [Projection([matrix], x.dtype)], OneMatrix(site, rows))
+    return result.reshape(*x.shape[:-1], matrix.n)
+
+
+@kernel(QUANTIZED_MATMUL)
+def quantized_matmul(
+    site: Site,
+    x: jax.Array,
+    w_q: jax.Array,
+    w_scale: jax.Array,
+    *,
+    x_q_dtype: str | None,
+    blocks: Sequence[int] | None,
+) -> jax.Array:
+    def scaled(spot: Spot, sums: b.Value, x_scales: b.Buffer | None, w_scales: b.Buffer) -> b.Value:
+        return (sums if x_scales is None else sums * x_scales[spot.row]) * spot.of_columns(w_scales)
+
+    rows = x.size // x.shape[-1]
+    inputs, x_scale = quantize_tensor(x, dtype=x_q_dtype) if x_q_dtype else (x, None)
+    matrix = DenseMatrix(cpu_variant(site), w_q, inputs.dtype, rows, blocks)
+    projection = Projection([matrix], x.dtype, scaled, [x_scale, w_scale])
+    (result,) = matmul(
+        "w8", [inputs], [projection], OneMatrix(site, rows), longest=blocks[0] if blocks else None
+    )
+    return result.reshape(*x.shape[:-1], matrix.n)
