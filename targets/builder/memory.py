@@ -51,9 +51,14 @@ class Buffer:
     def loaded_dtype(self) -> DType:
         return F32 if is_float(self.dtype) else I32 if self.dtype.kind == "i" else U32
 
-    def load(self, at: Index, lanes: int = 1, *, count: Index | None = None) -> Value:
-        """With `count`, on the CPU only, later lanes are not read and come back as zero."""
-        bits = self._load_vector(at, lanes, count) if on_cpu() else self._load_units(at, lanes)
+    def load(self, at: Index, lanes: int = 1, *, count: Index | None = None, offset: int = 0) -> Value:
+        """With `count`, on the CPU only, later lanes are not read and come back as zero.
+
+        It reads at `at + offset`. On a GPU, loads that differ only in `offset` share one address.
+        """
+        bits = (
+            self._load_vector(at + offset, lanes, count) if on_cpu() else self._load_units(at, lanes, offset)
+        )
         if is_float(self.dtype):
             return widen(bits.to(U32), self.dtype)
         if self.dtype.kind != "i" or bits.dtype.itemsize == self.dtype.itemsize:
@@ -98,17 +103,17 @@ class Buffer:
         else:
             emit("vector.maskedstore", [*address, *_first_lanes(count, bits.lanes).parts, *bits.parts])
 
-    def _units(self, at: Index, lanes: int) -> tuple[int, list[list[Any]]]:
+    def _units(self, at: Index, lanes: int, offset: int = 0) -> tuple[int, list[list[Any]]]:
         """The bytes of each access that a GPU thread makes for these lanes, and their addresses."""
         itemsize = self.dtype.itemsize
         unit = self._fixed_unit or math.gcd(lanes * itemsize, _WIDEST_BYTES)
         if lanes * itemsize % unit:
             raise TypeError(f"this scratch is accessed {unit // itemsize} lanes at a time, not {lanes}")
-        first = as_index(at) // (unit // itemsize)
+        first = as_index(at) // (unit // itemsize) + offset // (unit // itemsize)
         return unit, [self._address(first + step, unit) for step in range(lanes * itemsize // unit)]
 
-    def _load_units(self, at: Index, lanes: int) -> Value:
-        (unit, addresses), width = self._units(at, lanes), 8 * self.dtype.itemsize
+    def _load_units(self, at: Index, lanes: int, offset: int) -> Value:
+        (unit, addresses), width = self._units(at, lanes, offset), 8 * self.dtype.itemsize
         words = []
         for address in addresses:
             loaded = Value(
