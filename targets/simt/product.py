@@ -1,0 +1,145 @@
+"""What a matmul kernel computes, apart from how its threads share the work."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from quiree.runtime.trees import Tensor
+from quiree.targets import builder as b
+from quiree.targets.simt.matrices import Matrix, Reader
+from quiree.targets.simt.workgroups import launch_workgroups
+from quiree.targets.variant import Site
+
+
+class Span(NamedTuple):
+    """The rows of the result that a workgroup of `threads` threads computes. Some may not exist."""
+
+    first: b.Value
+    rows: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """`wrap(read, span, *buffers)` gives the reader of x to use in place of `read`.
+
+    All of a workgroup's threads call it once, together, so it may reduce rows through scratch.
+    """
+
+    wrap: Callable[..., Reader] = lambda read, span: read
+    arrays: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`finish(sums, row, column, *buffers)` gives an element of the result, from a sum for each weight."""
+
+    finish: Callable[..., b.Value] = lambda sums, row, column: sums[0]
+    arrays: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Picks among `matrices` stacked matrices by `indices`, which are clamped.
+
+    One index serves every row. Otherwise each makes a product of its own: `repeats` consecutive
+    products read the same row of x, and `parts` consecutive products add up to a row of the result.
+    """
+
+    indices: Any = None
+    matrices: int = 1
+    repeats: int = 1
+    parts: int = 1
+
+    @property
+    def varies(self) -> bool:
+        return self.indices is not None and self.indices.size > 1
+
+
+@dataclass(frozen=True)
+class Operands:
+    """A product's buffers, inside one workgroup."""
+
+    read_x: Reader
+    read_weights: Sequence[Reader]
+    # The row of the weights at which the matrix for this product starts.
+    matrix_start: Callable[[b.Index], b.Index]
+    # `store(sums, row, column)`, for a row below `live_rows`.
+    store: Callable[[Sequence[b.Value], b.Value, b.Value], None]
+    live_rows: b.Index
+
+
+@dataclass(frozen=True)
+class Product:
+    """`result = epilogue(prologue(x) @ weight.T for weight in weights)`. The weights share N and K."""
+
+    x: Matrix
+    weights: Sequence[Matrix]
+    result: Tensor
+    prologue: Prologue = Prologue()
+    epilogue: Epilogue = Epilogue()
+    choice: Choice = Choice()
+
+    @property
+    def n(self) -> int:
+        return self.result.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return self.result.size // self.n
+
+    @property
+    def run(self) -> int:
+        return max(weight.run for weight in self.weights)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a row of a tuning table may ask for."""
+        first = self.weights[0]
+        sizes = {"tokens": self.rows, "n": self.n, "k": first.k, "weights": len(self.weights)}
+        return sizes | {"x": self.x.format, "format": first.format}
+
+    def launch(
+        self,
+        site: Site,
+        name: str,
+        block: tuple[int, int],
+        threads: int,
+        body: Callable[[Operands, b.Value, b.Value], None],
+    ) -> jax.Array:
+        """Runs `body(operands, first_row, first_column)` on each live `block` of the result."""
+        (rows, columns), choice = block, self.choice
+        row_blocks = -(-self.rows // rows)
+        parts = (self.x, self.prologue, self.epilogue, *self.weights)
+
+        def workgroup(
+            number: b.Value, live: b.Buffer | None, indices: b.Buffer | None, *rest: b.Buffer
+        ) -> None:
+            remaining = iter(rest)
+            x, before, after, *weights = ([next(remaining) for _ in part.arrays] for part in parts)
+            (result,) = remaining
+
+            def matrix_start(product: b.Index) -> b.Index:
+                if indices is None:
+                    return 0
+                index = indices[product if choice.varies else 0]
+                return b.as_index(b.clamp(index, 0, choice.matrices - 1)) * self.n
+
+            def store(sums: Sequence[b.Value], row: b.Value, column: b.Value) -> None:
+                result[row * self.n + column] = self.epilogue.finish(sums, row, column, *after)
+
+            # Neighbouring workgroups read the same weights, which then come from the cache.
+            first_row, first_column = number % row_blocks * rows, number // row_blocks * columns
+            live_rows = site.live_rows(live, self.rows)
+            with b.when(first_row < live_rows):
+                read_x = self.prologue.wrap(self.x.reader(*x), Span(first_row, rows, threads), *before)
+                readers = [
+                    weight.reader(*buffers) for weight, buffers in zip(self.weights, weights, strict=True)
+                ]
+                body(Operands(read_x, readers, matrix_start, store, live_rows), first_row, first_column)
+
+        inputs = [site.live, choice.indices, *(array for part in parts for array in part.arrays)]
+        count = row_blocks * -(-self.n // columns)
+        return launch_workgroups(site, name, count, threads, workgroup, inputs, self.result)
