@@ -1,11 +1,17 @@
 """Reads and writes the rows of a KV cache in each of its formats, for every target's kernels."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from quiree.runtime.dtypes import F32, FP8, I32
-from quiree.runtime.quantized import QuantizedKV
+from quiree.ops.kv_quantization import SMALLEST_SCALE
+from quiree.runtime.dtypes import F32, FP8, I32, DType
+from quiree.runtime.quantized import KV_FORMATS, QuantizedKV
 from quiree.targets import builder as b
+from quiree.targets.common.rows import Fold, Row, Team, Teams
+from quiree.targets.variant import Site
+
+_LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 
 
 def kv_arrays(cache: Any) -> list[Any]:
@@ -74,5 +80,86 @@ class KvRows:
             return codes
         return codes * scale if zero is None else b.fma(codes, scale, zero)
 
+    def by_groups(self) -> Self:
+        """The same cache with each group as a row of its own, unless a row's last group is short."""
+        return replace(self, dim=_width_by_groups(self.dim, self.group_size))
+
+    def quantize(self, team: Team, row: b.Index, values: Row) -> None:
+        """Has one of `quantizing_teams` write a row of `by_groups()`."""
+        size = self.group_size or self.dim
+        whole, short = divmod(self.dim, size)
+        for group in b.loop(whole) if whole > 1 else range(whole):
+            self._quantize_group(team, row, group * size, values.after(group * size), size)
+        if short:
+            self._quantize_group(team, row, whole * size, values.after(whole * size), short)
+
+    def _quantize_group(self, team: Team, row: b.Index, first: b.Index, values: Row, width: int) -> None:
+        assert self.format is not None and self.scales is not None
+        zero, reach = (
+            _range(team, values, width) if self.format == "int4" else (None, _reach(team, values, width))
+        )
+        finite, scale = b.is_finite(reach), b.divide(reach, KV_FORMATS[self.format].largest_code)
+        scale = b.where(scale < SMALLEST_SCALE, 1.0, scale)
+        with team.once():
+            self.scales[self._group(row, first)] = b.where(finite, scale, math.nan)
+            if self.zeros is not None and zero is not None:
+                self.zeros[self._group(row, first)] = b.where(finite, zero, 0.0)
+        # No step needs clipping: rounding the scale moves the largest by far less than half a code.
+        kept = b.where(finite, -1, 0)
+        for at in team.sweep(width, streams=[values]):
+            steps = b.divide(values[at] if zero is None else values[at] - zero, scale)
+            self._store_nearest(row * self.dim + first + at.column, (steps.bitcast(I32) & kept).bitcast(F32))
+
+    def _store_nearest(self, at: b.Index, steps: b.Value) -> None:
+        if self.format == "fp8":
+            self.data[at] = steps
+            return
+        # The clamp changes nothing, but lets a CPU narrow with its saturating instructions.
+        codes = b.clamp(b.round_even(steps).to(I32), -128, 127)
+        if self.format == "int8":
+            self.data[at] = codes
+        else:
+            lanes = range(steps.lanes)
+            self.data[at // 2] = codes.shuffle(lanes[0::2]) | codes.shuffle(lanes[1::2]) << 4
+
     def _group(self, row: b.Index, column: b.Index) -> b.Index:
         return row * self.groups + column // self.group_size if self.group_size else row
+
+
+def quantizing_teams(
+    site: Site, cache: QuantizedKV, rows: int, dtype: DType, runs: int | None = None
+) -> Teams:
+    """The teams that write `rows` rows of `dtype` into `cache`. Each takes a row of `by_groups()`."""
+    dim = cache.shape[-1]
+    rows *= dim // _width_by_groups(dim, cache.group_size)
+    return Teams(
+        site, rows, min(dim, cache.group_size or dim), dtype, folds=True, aligned_to=[dim], runs=runs
+    )
+
+
+def _width_by_groups(dim: int, group_size: int | None) -> int:
+    return group_size if group_size and dim % group_size == 0 else dim
+
+
+def _reach(team: Team, values: Row, width: int) -> b.Value:
+    """The largest magnitude, or NaN if there is one."""
+    largest = Fold(team, b.maximum, 0, I32)
+    for at in team.sweep(width):
+        largest.take(b.magnitude_bits(values[at]))
+    return largest.result().bitcast(F32)
+
+
+def _range(team: Team, values: Row, width: int) -> tuple[b.Value, b.Value]:
+    """The least value, and the distance to the greatest. That is not finite if any value is not."""
+    least, greatest = Fold(team, b.minimum, _HIGHEST, I32), Fold(team, b.maximum, _LOWEST, I32)
+    for at in team.sweep(width):
+        keys = _flip_negatives(values[at].bitcast(I32))
+        least.take(keys)
+        greatest.take(keys)
+    low, high = (_flip_negatives(fold.result()).bitcast(F32) for fold in (least, greatest))
+    return low, high - low
+
+
+def _flip_negatives(bits: b.Value) -> b.Value:
+    """Makes floats' bits sort as int32, with NaN at either end. It is its own inverse."""
+    return bits ^ (bits >> 31 & _HIGHEST)
