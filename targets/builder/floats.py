@@ -2,11 +2,13 @@
 
 import ml_dtypes
 
-from quiree.runtime.dtypes import BF16, F16, F32, FP8, I32, U16, U32, DType
-from quiree.targets.builder.emit import current
-from quiree.targets.builder.values import Value, minimum, where
+from quiree.runtime.dtypes import BF16, F16, F32, FP8, I8, I16, I32, U16, U32, DType
+from quiree.targets.builder.emit import current, on_cpu
+from quiree.targets.builder.values import Value, maximum, minimum, where
 
 _INFINITY = 0x7F800000
+# That of 2**-6, as an f32's field.
+_FP8_LOWEST_EXPONENT = 121
 
 
 def magnitude_bits(value: Value) -> Value:
@@ -29,8 +31,10 @@ def widen(bits: Value, dtype: DType) -> Value:
     if dtype == F16:
         return bits.to(U16).bitcast(F16).to(F32)
     if dtype == FP8:  # Moved into an f16's fields, it reads as 2**-8 times its value.
-        half = (bits & 0x80) << 8 | (bits & 0x7F) << 7
-        return widen(where((bits & 0x7F).equals(0x7F), 0x7E00, half), F16) * 256.0
+        # A CPU fits twice as many 16-bit lanes in a register. Either way, the sign is extended.
+        moved = bits.to(I8).to(I16) << 7 if on_cpu() else bits.bitcast(I32) << 24 >> 17
+        half = where((moved & 0x3F80).equals(0x3F80), -1, moved & ~0x4000)
+        return half.to(U16).bitcast(F16).to(F32) * 256.0
     return bits.bitcast(F32)
 
 
@@ -38,16 +42,28 @@ def narrow(value: Value, dtype: DType) -> Value:
     """The bits of the nearest `dtype` float, ties to even, in a uint32. fp8 overflows to NaN."""
     bits = value.bitcast(U32)
     if dtype == BF16:
-        return where(is_nan(value), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    # Vulkan lets a device round toward zero instead.
-    if dtype == F16 and current().backend != "spirv":
-        return value.to(F16).bitcast(U16).to(U32)
-    return bits if dtype == F32 else _round_fields(value, dtype)
+        nan = value.differs(value) if on_cpu() else is_nan(value)
+        return where(nan, -1, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    if dtype == F32:
+        return bits
+    # Vulkan lets a device round a sum or a conversion toward zero instead.
+    if current().backend == "spirv":
+        return _round_fields(value, dtype)
+    return value.to(F16).bitcast(U16).to(U32) if dtype == F16 else _round_to_fp8(value)
 
 
 def rounded(value: Value, dtype: DType) -> Value:
     """What storing as `dtype` and loading again would give."""
     return widen(narrow(value, dtype), dtype)
+
+
+def _round_to_fp8(value: Value) -> Value:
+    """Adds a float whose last place is one fp8 step, and whose low byte holds the exponent's code."""
+    magnitude = minimum(magnitude_bits(value), 0x43F00000)  # 480, which would have NaN's code.
+    exponent = maximum(magnitude & _INFINITY, _FP8_LOWEST_EXPONENT << 23)
+    addend = exponent + (exponent >> 20) + ((20 << 23) + (-8 * _FP8_LOWEST_EXPONENT & 0xFF))
+    code = (magnitude.bitcast(F32) + addend.bitcast(F32)).bitcast(U32)
+    return code & 0x7F | value.bitcast(U32) >> 24 & 0x80
 
 
 def _round_fields(value: Value, dtype: DType) -> Value:
