@@ -12,15 +12,12 @@ from quiree.compiler.tracing import parameter_names, trace
 from quiree.runtime import arguments, trees
 from quiree.runtime.bundle import IREE_VERSION
 from quiree.runtime.calls import EntryPoint
-from quiree.runtime.devices import Device, Request
-from quiree.runtime.errors import TargetError, about
+from quiree.runtime.errors import about
 from quiree.runtime.files import PathLike
-from quiree.runtime.loading import device_for
 from quiree.runtime.manifest import FORMAT, Entry, Manifest, symbol_from
 from quiree.runtime.module import Module
 from quiree.runtime.quantized import AffineWeight, Quantized
-from quiree.targets.catalog import resolve
-from quiree.targets.variant import Variant
+from quiree.targets.catalog import first_that_runs, resolve
 
 Positions = int | Sequence[int]
 
@@ -53,7 +50,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], target: str, **options: Any) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options, self._name = function, options, entries.function_name(function)
-        self._variant, self._device = _first_that_runs(target)
+        self._variant, self._device = first_that_runs(target)
         self._entries: dict[Any, EntryPoint] = {}
         self._putters: dict[Any, Module] = {}
         self._compiling = threading.Lock()
@@ -110,17 +107,6 @@ def jit(function: Callable[..., Any], *, target: str = "cpu", donate: Positions 
     donate: the positions of arguments that the function may update in place.
     """
     return Jitted(function, target, donate=donate)
-
-
-def _first_that_runs(target: str) -> tuple[Variant, Device]:
-    *better, last = resolve([target])
-    index = Request.parse(target).index
-    for variant in better:
-        try:
-            return variant, device_for(variant.name, variant.requires, index)
-        except TargetError:
-            continue
-    return last, device_for(last.name, last.requires, index)
 
 
 def _with_arrays(value: Any, name: str) -> Any:

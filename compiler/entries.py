@@ -83,7 +83,7 @@ def from_op(op: Op, given: Parameters, name: str | None = None) -> Source:
     """Values may be text. Where the op's rows are independent, `tokens` lists its buckets."""
     with about(name or op.name):
         values = dict(given)
-        draw = Draw(_convert("seed", values.pop("seed", 0), int))
+        draw = Draw(convert_parameter("seed", values.pop("seed", 0), int))
         buckets: list[int] = []
         if op.rows and "tokens" in op_parameters(op):
             buckets = parse_buckets(values.pop("tokens", op_parameters(op)["tokens"].default))
@@ -103,17 +103,18 @@ def from_op(op: Op, given: Parameters, name: str | None = None) -> Source:
         return Source(name or op.name, program, case)
 
 
+def parse_list(value: Any) -> list[Any]:
+    """A list, one value, or values with commas between them."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def parse_buckets(tokens: Any) -> list[int]:
-    listed = (
-        tokens.split(",")
-        if isinstance(tokens, str)
-        else tokens
-        if isinstance(tokens, list | tuple)
-        else [tokens]
-    )
+    listed = parse_list(tokens)
     if not listed or tokens is inspect.Parameter.empty:
         raise ArgumentError("tokens is missing; give one count or several, such as tokens=1,16")
-    return [check_positive("tokens", _convert("tokens", count, int)) for count in listed]
+    return [check_positive("tokens", convert_parameter("tokens", count, int)) for count in listed]
 
 
 def _typed(op: Op, values: Parameters) -> Parameters:
@@ -126,10 +127,10 @@ def _typed(op: Op, values: Parameters) -> Parameters:
     ]
     if missing:
         raise ArgumentError(f"give a value for {', '.join(missing)}; the parameters are {', '.join(known)}")
-    return {key: _convert(key, value, known[key].annotation) for key, value in values.items()}
+    return {key: convert_parameter(key, value, known[key].annotation) for key, value in values.items()}
 
 
-def _convert(name: str, value: Any, annotation: Any) -> Any:
+def convert_parameter(name: str, value: Any, annotation: Any) -> Any:
     if isinstance(value, str) and value.lower() == "none":
         value = None
     try:

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from quiree.runtime.architecture import EMBEDDING, HEAD, MODEL_TYPES, ROUTER, input_width, role
+from quiree.runtime.arrays import to_host
 from quiree.runtime.checkpoint import Checkpoint, affine_names, open_checkpoint
 from quiree.runtime.checkpoint_writer import ShardWriter, is_written_checkpoint, write_json
 from quiree.runtime.checks import check_choice, check_dtype, check_shape
@@ -43,10 +44,7 @@ def _quantize(name: str, matrix: Any, bits: int, group_size: int) -> AffineWeigh
     check_choice("group_size", group_size, GROUP_SIZES)
     check_affine_format(bits, int(group_size), k)
     bits, group_size = int(bits), int(group_size)
-    try:
-        matrix = np.asarray(matrix)
-    except (TypeError, RuntimeError) as error:
-        raise ArgumentError(f"NumPy can't read {name} ({error}); give a NumPy array") from None
+    matrix = to_host(matrix, name)
     packed = np.empty((*bank, n, k * bits // 32), U32)
     scales, offsets = (np.empty((*bank, n, k // group_size), dtype) for _ in range(2))
     rows = max(1, _BLOCK_ELEMENTS // k)

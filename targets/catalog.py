@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from quiree.runtime.devices import Request
-from quiree.runtime.errors import ArgumentError, unknown_name
+from quiree.runtime.devices import Device, Request
+from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
 from quiree.runtime.hardware import cpu_features
+from quiree.runtime.loading import device_for
 from quiree.targets import cpu, cuda, vulkan
 from quiree.targets.variant import Variant
 
@@ -36,3 +37,15 @@ def resolve(targets: str | Iterable[str]) -> list[Variant]:
     if not chosen:
         raise ArgumentError("no target was given; name at least one, such as 'cpu'")
     return [variant for name, variant in VARIANTS.items() if name in chosen]
+
+
+def first_that_runs(target: str) -> tuple[Variant, Device]:
+    """The best of a target's default variants that this machine can run. Raises a `TargetError` if none."""
+    *better, last = resolve([target])
+    index = Request.parse(target).index
+    for variant in better:
+        try:
+            return variant, device_for(variant.name, variant.requires, index)
+        except TargetError:
+            continue
+    return last, device_for(last.name, last.requires, index)

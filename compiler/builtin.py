@@ -1,0 +1,62 @@
+"""Parity of the ops' own cases: compiles them into a bundle, one module a variant, and checks that."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+
+from quiree.compiler import entries
+from quiree.compiler.bundling import Compiled
+from quiree.ops.op import OPS, Op, Parameters
+from quiree.runtime.bundle import Bundle
+from quiree.runtime.devices import DRIVERS
+from quiree.runtime.errors import TargetError
+from quiree.runtime.parity import Progress, Report, Row, check_bundle, select
+from quiree.targets.catalog import first_that_runs, resolve
+
+
+def _cases(patterns: Sequence[str], full: bool) -> dict[str, tuple[Op, Parameters]]:
+    """A pattern may also spell out a case of its own, such as `linear[tokens=3,k=8,n=5]`."""
+    known, every = entries.builtin_cases(full), entries.builtin_cases(full=True)
+    chosen = {} if patterns else dict(known)
+    for pattern in patterns:
+        spelled = re.fullmatch(r"(\w+)\[((?:\w+=[^,=]+,?)+)\]", pattern)
+        if pattern in every:
+            chosen[pattern] = every[pattern]
+        elif spelled:
+            chosen[pattern] = entries.find_op(spelled[1]), dict(re.findall(r"(\w+)=([^,=]+)", spelled[2]))
+        else:
+            names = (
+                [n for n, (op, _) in known.items() if op.name == pattern]
+                if pattern in OPS
+                else select(list(known), [pattern])
+            )
+            chosen |= {name: known[name] for name in names}
+    return chosen
+
+
+def check_builtin(targets: Sequence[str], patterns: Sequence[str], full: bool, progress: Progress) -> Report:
+    """A target that can't run here is listed with the reason, and built only if `full`."""
+    cases = _cases(patterns, full)
+    runnable, absent = {}, {}
+    for target in targets or sorted(DRIVERS):
+        try:
+            runnable[target], _ = first_that_runs(target)
+        except TargetError as error:
+            absent[target] = str(error)
+    variants = [variant.name for variant in runnable.values()] + (list(absent) if full else [])
+    report = Report([], {}, {})
+    if variants:
+        sources = []
+        for done, (name, (op, parameters)) in enumerate(cases.items()):
+            progress(name, done, len(cases))
+            sources.append(entries.from_op(op, parameters, name))
+        with tempfile.TemporaryDirectory() as folder:
+            bundle = Bundle(Compiled(sources, resolve(variants), progress=progress).save(folder))
+            named = [target for target in targets if full or target in runnable]
+            report = check_bundle(bundle, named, progress=progress)
+    if not full:
+        report.rows.extend(
+            Row(name, target, "not run", reason) for target, reason in absent.items() for name in cases
+        )
+        report.unavailable.update(absent if targets else {})
+    return report

@@ -1,0 +1,3 @@
+from quiree.cli import main
+
+main()

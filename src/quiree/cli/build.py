@@ -1,0 +1,89 @@
+"""`quiree compile` and `quiree quantize`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quiree.cli.output import Json, Targets, print_json, say, showing_progress
+from quiree.runtime import bundle
+from quiree.runtime.errors import ArgumentError
+from quiree.runtime.quantize import quantize_checkpoint
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
+
+
+def _assignments(words: list[str]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not (name and equals):
+            raise ArgumentError(f"expected NAME=VALUE, but got {word!r}")
+        if name in values:
+            raise ArgumentError(f"{name} was given twice")
+        values[name] = value
+    return values
+
+
+def compile(
+    source: Annotated[
+        str, typer.Argument(help="An op, a TOML file, FILE.py:FUNCTION, a model, or a bundle to rebuild.")
+    ],
+    output: Output,
+    parameters: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="`quiree ops` lists an op's.")
+    ] = None,
+    targets: Targets = None,
+    layers: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="A model's projections to compile.")
+    ] = None,
+    keep_ir: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keep each stage's IR there.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Compile a bundle. The targets default to those that the source names, or else to cpu."""
+    bundle.check_destination(output)
+    if keep_ir and keep_ir.resolve().is_relative_to(output.resolve()):
+        raise ArgumentError(f"--keep-ir {keep_ir} lies inside the bundle; choose a folder beside it")
+    with showing_progress() as progress:
+        # Importing JAX takes a second, and a deployment may not have it.
+        from quiree.compiler.bundling import Compiled
+        from quiree.compiler.sources import read_source
+        from quiree.targets.catalog import resolve
+
+        variants = resolve(targets) if targets else None
+        job = read_source(source, _assignments(parameters or []), layers or [], progress)
+        variants = variants or resolve(job.targets or "cpu")
+        Compiled(job.sources, variants, keep_ir=keep_ir, progress=progress).save(output)
+    entries, names = [item.name for item in job.sources], [variant.name for variant in variants]
+    if json:
+        print_json({"bundle": str(output), "entries": entries, "targets": names})
+    else:
+        say(
+            f"Wrote {output}: {len(entries)} {'entry' if len(entries) == 1 else 'entries'} for {', '.join(names)}."
+        )
+        say(f"Check it: quiree parity {shlex.quote(str(output))}")
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A folder or a Hugging Face id.")],
+    output: Output,
+    bits: Annotated[int, typer.Option(help="2, 3, 4, 5, 6 or 8.")] = 4,
+    group_size: Annotated[int, typer.Option(help="32, 64 or 128.")] = 64,
+    json: Json = False,
+) -> None:
+    """Quantize a dense checkpoint to MLX's affine format."""
+    with showing_progress() as progress:
+        summary = quantize_checkpoint(model, output, bits=bits, group_size=group_size, progress=progress)
+    if json:
+        print_json(summary)
+        return
+    sizes = f"{summary.bytes_before / 1e6:.0f} MB to {summary.bytes_after / 1e6:.0f} MB"
+    say(
+        f"Wrote {output}: {len(summary.quantized)} matrices at {bits} bits in groups of {group_size}, from {sizes}."
+    )
+    for reason in dict.fromkeys(summary.dense.values()):
+        first, *others = (path for path, why in summary.dense.items() if why == reason)
+        say(f"Left dense, since {reason}: {first}{f' and {len(others)} more' if others else ''}")

@@ -1,0 +1,75 @@
+"""What the commands share: options, tables, JSON and progress. Users' text is never read as markup."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bar
+from rich.table import Table
+from rich.text import Text
+
+from quiree.runtime.parity import Progress
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON for a program to read.")]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--target", "-t", metavar="TARGET", help="Such as cpu, vulkan or cuda:sm_90. May be repeated."
+    ),
+]
+
+_SECONDS_BETWEEN_LINES = 3
+
+
+def printable(text: str) -> str:
+    """A name from a file must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def complain(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        table.add_column(Text(printable(heading)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+    # In a pipe, a row stays on one line.
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """A bar on a terminal's stderr, and in a log, a line every few seconds."""
+    console, last_line = Console(stderr=True), time.monotonic()
+    columns = TimeElapsedColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Bar(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def report(step: str, done: int, total: int) -> None:
+            nonlocal last_line
+            bar.update(task, description=printable(step), completed=done, total=total)
+            if not console.is_terminal and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                complain(f"[{done}/{total}] {step}")
+
+        yield report
