@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from quiree.runtime.dtypes import F32, I8, I32, SHORT_NAMES, U8, DType
+from quiree.runtime.dtypes import F32, I8, I32, SHORT_NAMES, U8, U32, DType
 from quiree.runtime.quantized import AffineWeight
 from quiree.targets import builder as b
 from quiree.targets.builder.emit import current
@@ -94,9 +94,24 @@ def _load_columns(
     return columns
 
 
-def _lifted(code: b.Value, position: int) -> b.Value:
-    """`code + 2**(23 - position)` as an f32, by bit operations: NVIDIA GPUs convert integers slowly."""
-    return (code << position | (127 + _MANTISSA_BITS - position) << _MANTISSA_BITS).bitcast(F32)
+def _zero_after(loaded: Sequence[b.Value]) -> b.Value:
+    """A zero that compilers can't see through, and that waits for all of `loaded`.
+
+    NVIDIA's assembler otherwise saves registers by putting loads off, and waits for each in turn.
+    """
+    every = functools.reduce(operator.or_, [value.bitcast(U32) for value in loaded]).reduce(operator.or_)
+    # No square leaves 2 when divided by 3.
+    return every * ((b.thread() * b.thread()).to(U32) % 3 >> 1)
+
+
+def _lifted(code: b.Value, position: int, zero: b.Value, flipped: int = 0) -> b.Value:
+    """`(code ^ flipped) + 2**(23 - position)` as an f32, by bit operations.
+
+    NVIDIA GPUs convert integers slowly. They mask and merge in one instruction, but only if it has
+    a single literal, so the exponent hides behind `zero`.
+    """
+    exponent = (127 + _MANTISSA_BITS - position) << _MANTISSA_BITS
+    return (code << position ^ zero + (exponent | flipped << position)).bitcast(F32)
 
 
 @dataclass(frozen=True)
@@ -129,7 +144,10 @@ class Dense:
 
         def read(*place: Any) -> Run:
             columns = _load_columns(buffer.view(U8), self.k, *place)
-            return Run([_lifted(byte ^ 128, 0) - (2.0**_MANTISSA_BITS + 128) for byte in columns])
+            zero = _zero_after(columns[:1])
+            return Run(
+                [_lifted(byte, 0, zero, flipped=128) - (2.0**_MANTISSA_BITS + 128) for byte in columns]
+            )
 
         return read
 
@@ -169,6 +187,7 @@ class _AffineRun(Run):
 
     def __init__(self, words: Sequence[b.Value], scale: b.Value, offset: b.Value) -> None:
         self._words, self._bits, self._scale, self._offset = words, len(words), scale, offset
+        self._zero = _zero_after([words[0], words[-1], scale, offset])
 
     def __len__(self) -> int:
         return Affine.run
@@ -181,7 +200,8 @@ class _AffineRun(Run):
         """Neighbours that fit the mantissa's top byte share one shift. Lower bits would cost precision."""
         together = 8 // self._bits
         position = _MANTISSA_BITS - self._bits * (together - column % together)
-        return _lifted(code_at(self._words, column, self._bits), position), 2.0 ** (_MANTISSA_BITS - position)
+        code = code_at(self._words, column, self._bits)
+        return _lifted(code, position, self._zero), 2.0 ** (_MANTISSA_BITS - position)
 
     def add_products(self, x: Run, sums: Sequence[b.Value]) -> list[b.Value]:
         """`scale * (codes . x) + offset * sum(x)`, so that a weight costs one multiplication."""
