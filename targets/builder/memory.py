@@ -10,7 +10,8 @@ import numpy as np
 from iree.compiler import ir
 
 from quiree.runtime.dtypes import F32, I32, U32, DType, is_float
-from quiree.targets.builder.emit import at_entry, emit, ir_type, on_cpu
+from quiree.targets.builder.control import when
+from quiree.targets.builder.emit import INDEX, at_entry, emit, ir_type, on_cpu
 from quiree.targets.builder.floats import narrow, widen
 from quiree.targets.builder.values import Index, Operand, Value, as_index, constant, stack
 
@@ -68,22 +69,42 @@ class Buffer:
 
     def store(self, at: Index, value: Operand, *, count: Index | None = None) -> None:
         """With `count`, on the CPU only, later lanes are not written."""
+        bits = self._bits_of(value)
+        if on_cpu():
+            self._store_vector(at, bits.to(_unsigned(self.dtype.itemsize)), count)
+        else:
+            self._store_units(at, bits.to(U32))
+
+    def stream(self, at: Index, value: Value) -> None:
+        """On x86, a store that passes the caches by where its address allows. `end_streams` must follow.
+
+        It saves reading each line before it is overwritten, and pays only for whole lines.
+        """
+        bits = self._bits_of(value).to(_unsigned(self.dtype.itemsize))
+        alignment = math.gcd(bits.lanes * self.dtype.itemsize, 32)
+        if alignment < 16:
+            return self._store_vector(at, bits, None)
+        address = self._address(at, self.dtype.itemsize)
+        base = Value([emit("memref.extract_aligned_pointer_as_index", address[:1], ir_type(INDEX))], INDEX)
+        aligned = ((base + at * self.dtype.itemsize) % alignment).equals(0)
+        with when(aligned):
+            emit("vector.store", [*bits.parts, *address], nontemporal="true", alignment=f"{alignment} : i64")
+        with when(~aligned):
+            self._store_vector(at, bits, None)
+
+    def prefetch(self, at: Index, level: int = 1) -> None:
+        """Asks the CPU to bring a line into that level of cache. `at` may lie outside the buffer."""
+        flags = {"isWrite": "false", "isDataCache": "true", "localityHint": f"{4 - level} : i32"}
+        emit("memref.prefetch", self._address(at, self.dtype.itemsize), **flags)
+
+    def _bits_of(self, value: Operand) -> Value:
         if not isinstance(value, Value):
             value = constant(value, self.loaded_dtype)
         if is_float(self.dtype) != (value.dtype == F32):
             raise TypeError(
                 f"a value of {value.dtype} can't be stored as {self.dtype}; convert it with .to()"
             )
-        bits = narrow(value, self.dtype) if is_float(self.dtype) else value
-        if on_cpu():
-            self._store_vector(at, bits.to(_unsigned(self.dtype.itemsize)), count)
-        else:
-            self._store_units(at, bits.to(U32))
-
-    def prefetch(self, at: Index, level: int = 1) -> None:
-        """Asks the CPU to bring a line into that level of cache. `at` may lie outside the buffer."""
-        flags = {"isWrite": "false", "isDataCache": "true", "localityHint": f"{4 - level} : i32"}
-        emit("memref.prefetch", self._address(at, self.dtype.itemsize), **flags)
+        return narrow(value, self.dtype) if is_float(self.dtype) else value
 
     def _address(self, at: Index, unit: int) -> list[Any]:
         return [self._memref(unit), as_index(at).parts[0]]
@@ -142,6 +163,12 @@ class Buffer:
 
 def _first_lanes(count: Index, lanes: int) -> Value:
     return constant(range(lanes), I32) < count
+
+
+def end_streams() -> None:
+    """Makes what `Buffer.stream` wrote visible to other cores before anything that is written later."""
+    sizes = {"op_bundle_sizes": "array<i32>", "operandSegmentSizes": "array<i32: 0, 0>"}
+    emit("llvm.call_intrinsic", intrin='"llvm.x86.sse.sfence"', **sizes)
 
 
 def scratch(size: int, dtype: DType = F32, *, lanes: int = 1) -> Buffer:

@@ -17,7 +17,7 @@ _CHUNK = 1024
 def _highest(team: Team, values: Row, width: int) -> b.Value:
     """NaN counts as -inf, since `maximum` then gives its second operand."""
     highest = Fold(team, b.maximum, -math.inf)
-    for at in team.sweep(width, streams=[values]):
+    for at in team.sweep(width, prefetch=[values]):
         highest.take(values[at])
     return highest.result()
 

@@ -24,7 +24,7 @@ def in_words(dtype: DType, *widths: int) -> tuple[DType, list[int]]:
 
 
 def copy(team: Team, source: Row, destination: Row, width: int | None = None) -> None:
-    for at in team.sweep(width, streams=[source, destination]):
+    for at in team.sweep(width, prefetch=[source, destination]):
         destination[at] = source[at]
 
 
@@ -36,7 +36,7 @@ def split_qkv(site: Site, x: jax.Array, *, q_dim: int, kv_dim: int) -> list[jax.
     def body(team: Team, x: b.Buffer, *parts: b.Buffer) -> None:
         source = team.row(x.view(word), width=sum(widths))
         for part, width in zip(parts, widths, strict=True):
-            copy(team, source, team.row(part.view(word), width=width), width)
+            copy(team, source, team.output(part.view(word), width=width), width)
             source = source.after(width)
 
     teams = Teams(site, row_count(x), max(widths), word, aligned_to=widths)
@@ -49,8 +49,8 @@ def swap_leading_axes(site: Site, x: jax.Array) -> jax.Array:
     word, (width,) = in_words(x.dtype, dim)
 
     def body(team: Team, x: b.Buffer, result: b.Buffer) -> None:
-        source = team.row(x.view(word), team.index % outer * inner + team.index // outer)
-        copy(team, source, team.row(result.view(word)))
+        swapped = team.index % inner * outer + team.index // inner
+        copy(team, team.row(x.view(word)), team.output(result.view(word), swapped))
 
     teams = Teams(site, outer * inner, width, word)
     return teams.launch("swap_leading_axes", body, [x], [Tensor.of((inner, outer, dim), x.dtype)])[0]
@@ -66,7 +66,7 @@ def embedding_lookup(site: Site, table: Any, ids: jax.Array, *, dtype: str) -> j
 
     def body(team: Team, table: b.Buffer, ids: b.Buffer, result: b.Buffer) -> None:
         token = b.as_index(b.clamp(ids[team.index], 0, vocabulary - 1))
-        copy(team, team.row(table.view(word), token), team.row(result if converts else result.view(word)))
+        copy(team, team.row(table.view(word), token), team.output(result if converts else result.view(word)))
 
     teams = Teams(site, ids.size, width, word)
     return teams.launch("embedding_lookup", body, [table, ids], [Tensor.of((*ids.shape, dim), wanted)])[0]

@@ -19,8 +19,8 @@ def _in_long_rows(site: Site, x: jax.Array) -> Teams:
 @kernel(RESIDUAL_ADD)
 def residual_add(site: Site, residual: jax.Array, x: jax.Array) -> jax.Array:
     def body(team: Team, *buffers: b.Buffer) -> None:
-        residual, x, total = rows = [team.row(buffer) for buffer in buffers]
-        for at in team.sweep(streams=rows):
+        residual, x, total = rows = *map(team.row, buffers[:-1]), team.output(buffers[-1])
+        for at in team.sweep(prefetch=rows):
             total[at] = residual[at] + x[at]
 
     return _in_long_rows(site, x).launch("residual_add", body, [residual, x], [like(x)])[0]
@@ -31,9 +31,9 @@ def silu_mul(site: Site, gate_up: jax.Array) -> jax.Array:
     dim = gate_up.shape[-1] // 2
 
     def body(team: Team, gate_up: b.Buffer, result: b.Buffer) -> None:
-        gate, gated = team.row(gate_up, width=2 * dim), team.row(result)
+        gate, gated = team.row(gate_up, width=2 * dim), team.output(result)
         up = gate.after(dim)
-        for at in team.sweep(streams=[gate, up, gated]):
+        for at in team.sweep(prefetch=[gate, up, gated]):
             gated[at] = silu(gate[at]) * up[at]
 
     teams = Teams(site, row_count(gate_up), dim, gate_up.dtype)
@@ -43,8 +43,8 @@ def silu_mul(site: Site, gate_up: jax.Array) -> jax.Array:
 @kernel(TO_FP8)
 def to_fp8(site: Site, x: jax.Array) -> jax.Array:
     def body(team: Team, *buffers: b.Buffer) -> None:
-        x, codes = rows = [team.row(buffer) for buffer in buffers]
-        for at in team.sweep(streams=rows):
+        x, codes = rows = *map(team.row, buffers[:-1]), team.output(buffers[-1])
+        for at in team.sweep(prefetch=rows):
             codes[at] = b.maximum(-FP8_MAX, b.minimum(FP8_MAX, x[at]))  # In this order, NaN stays NaN.
 
     return _in_long_rows(site, x).launch("to_fp8", body, [x], [like(x, FP8)])[0]

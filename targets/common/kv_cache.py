@@ -1,5 +1,6 @@
 """Writes new keys and values into a cache in place, touching no other row of it."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def kv_cache_append(
         head, position = team.index // tokens, b.minimum(cache_len[0], capacity) + team.index % tokens
         with b.when((position >= 0) & (position < capacity)):
             for new, cache in (new_k, cache_k), (new_v, cache_v):
-                copy(team, team.row(new), team.row(cache, head * capacity + position))
+                copy(team, team.row(new), team.output(cache, head * capacity + position))
 
     teams = Teams(site, heads * tokens, width, word)
     return teams.launch("kv_cache_append", body, [cache_len, new_k, new_v], updated=[cache_k, cache_v])
@@ -49,20 +50,20 @@ def kv_cache_update(
     **hints: Any,
 ) -> list[jax.Array]:
     (tokens, heads, dim), capacity, columns = new_kv.shape, kv_cache.shape[0], slices.shape[1]
-    longest = min(page_size, tokens)
     if isinstance(kv_cache, QuantizedKV):
-        teams = quantizing_teams(site, kv_cache, longest * heads, new_kv.dtype, runs=columns)
+        teams = quantizing_teams(site, kv_cache, tokens * heads, new_kv.dtype)
     else:
         word, (width,) = in_words(new_kv.dtype, heads * dim)
-        teams = Teams(site, longest, width, word, runs=columns)
-    rows_a_token = teams.rows // longest
+        teams = Teams(site, tokens, width, word)
+    rows_a_token = teams.rows // tokens
+    teams = replace(teams, runs=columns, longest_run=min(page_size, tokens) * rows_a_token)
 
     def write(team: Team, new: b.Buffer, source: b.Value, cache: tuple[b.Buffer, ...], to: b.Value) -> None:
         if isinstance(kv_cache, QuantizedKV):
             rows = KvRows.of(kv_cache, *cache).by_groups()
             rows.quantize(team, to, team.row(new, source, rows.dim))
         else:
-            copy(team, team.row(new.view(word), source), team.row(cache[0].view(word), to))
+            copy(team, team.row(new.view(word), source), team.output(cache[0].view(word), to))
 
     def body(new: b.Buffer, slices: b.Buffer, num_slices: b.Buffer, *cache: b.Buffer) -> None:
         for column in teams.each_run(b.clamp(num_slices[0], 0, columns)):

@@ -8,7 +8,7 @@ from quiree.ops.kv_quantization import SMALLEST_SCALE
 from quiree.runtime.dtypes import F32, FP8, I32, DType
 from quiree.runtime.quantized import KV_FORMATS, QuantizedKV
 from quiree.targets import builder as b
-from quiree.targets.common.rows import Fold, Row, Team, Teams
+from quiree.targets.common.rows import Fold, Row, Span, Team, Teams
 from quiree.targets.variant import Site
 
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
@@ -94,59 +94,52 @@ class KvRows:
             self._quantize_group(team, row, whole * size, values.after(whole * size), short)
 
     def _quantize_group(self, team: Team, row: b.Index, first: b.Index, values: Row, width: int) -> None:
-        assert self.format is not None and self.scales is not None
-        zero, reach = (
-            _range(team, values, width) if self.format == "int4" else (None, _reach(team, values, width))
-        )
+        assert self.format is not None
+        zero, reach = (_range if self.format == "int4" else _reach)(team, values, width)
         finite, scale = b.is_finite(reach), b.divide(reach, KV_FORMATS[self.format].largest_code)
         scale = b.where(scale < SMALLEST_SCALE, 1.0, scale)
         with team.once():
-            self.scales[self._group(row, first)] = b.where(finite, scale, math.nan)
-            if self.zeros is not None and zero is not None:
-                self.zeros[self._group(row, first)] = b.where(finite, zero, 0.0)
-        # No step needs clipping: rounding the scale moves the largest by far less than half a code.
-        kept = b.where(finite, -1, 0)
-        for at in team.sweep(width, streams=[values]):
-            steps = b.divide(values[at] if zero is None else values[at] - zero, scale)
-            self._store_nearest(row * self.dim + first + at.column, (steps.bitcast(I32) & kept).bitcast(F32))
-
-    def _store_nearest(self, at: b.Index, steps: b.Value) -> None:
-        if self.format == "fp8":
-            self.data[at] = steps
-            return
-        # The clamp changes nothing, but lets a CPU narrow with its saturating instructions.
-        codes = b.clamp(b.round_even(steps).to(I32), -128, 127)
-        if self.format == "int8":
-            self.data[at] = codes
-        else:
-            lanes = range(steps.lanes)
-            self.data[at // 2] = codes.shuffle(lanes[0::2]) | codes.shuffle(lanes[1::2]) << 4
+            for buffer, value, otherwise in (self.scales, scale, math.nan), (self.zeros, zero, 0.0):
+                if buffer is not None:
+                    buffer[self._group(row, first)] = b.where(finite, value, otherwise)
+        packing, kept = 2 if self.format == "int4" else 1, b.where(finite, -1, 0)
+        codes = team.output(self.data, row, self.dim // packing).after(first // packing)
+        for at in team.sweep(width, prefetch=[values]):
+            steps = (b.divide(values[at] - zero, scale).bitcast(I32) & kept).bitcast(F32)
+            codes[Span(at.column // packing, at.lanes // packing)] = _nearest_codes(steps, self.format)
 
     def _group(self, row: b.Index, column: b.Index) -> b.Index:
         return row * self.groups + column // self.group_size if self.group_size else row
 
 
-def quantizing_teams(
-    site: Site, cache: QuantizedKV, rows: int, dtype: DType, runs: int | None = None
-) -> Teams:
+def quantizing_teams(site: Site, cache: QuantizedKV, rows: int, dtype: DType) -> Teams:
     """The teams that write `rows` rows of `dtype` into `cache`. Each takes a row of `by_groups()`."""
     dim = cache.shape[-1]
     rows *= dim // _width_by_groups(dim, cache.group_size)
-    return Teams(
-        site, rows, min(dim, cache.group_size or dim), dtype, folds=True, aligned_to=[dim], runs=runs
-    )
+    return Teams(site, rows, min(dim, cache.group_size or dim), dtype, folds=True, aligned_to=[dim])
 
 
 def _width_by_groups(dim: int, group_size: int | None) -> int:
     return group_size if group_size and dim % group_size == 0 else dim
 
 
-def _reach(team: Team, values: Row, width: int) -> b.Value:
-    """The largest magnitude, or NaN if there is one."""
+def _nearest_codes(steps: b.Value, format: str) -> b.Value:
+    """None needs clipping: rounding the scale moves the largest step by far less than half a code."""
+    if format == "fp8":
+        return steps
+    codes = b.round_even(steps).to(I32)
+    if format == "int8":
+        return b.clamp(codes, -128, 127)  # Lets a CPU narrow with its saturating instructions.
+    lanes = range(steps.lanes)
+    return codes.shuffle(lanes[0::2]) | codes.shuffle(lanes[1::2]) << 4
+
+
+def _reach(team: Team, values: Row, width: int) -> tuple[b.Value, b.Value]:
+    """Zero, and the largest magnitude. That is NaN if any value is."""
     largest = Fold(team, b.maximum, 0, I32)
     for at in team.sweep(width):
         largest.take(b.magnitude_bits(values[at]))
-    return largest.result().bitcast(F32)
+    return b.constant(0.0, F32), largest.result().bitcast(F32)
 
 
 def _range(team: Team, values: Row, width: int) -> tuple[b.Value, b.Value]:

@@ -43,8 +43,8 @@ def dequantize(
     cache, wanted = _record(format, group_size, *arrays), parse_dtype(dtype)
 
     def body(team: Team, *buffers: b.Buffer) -> None:
-        rows, decoded = KvRows.of(cache, *buffers[:3]), team.row(buffers[3])
-        for at in team.sweep(streams=[decoded]):
+        rows, decoded = KvRows.of(cache, *buffers[:3]), team.output(buffers[3])
+        for at in team.sweep(prefetch=[decoded]):
             decoded[at] = rows.load(team.index, at.column, at.lanes)
 
     teams = Teams(site, row_count(cache), cache.shape[-1], wanted, most_lanes=group_size)

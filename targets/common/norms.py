@@ -15,11 +15,11 @@ def inverse_rms(squares: Fold, dim: int, eps: float) -> b.Value:
 @kernel(RMS_NORM)
 def rms_norm(site: Site, x: jax.Array, weight: jax.Array, *, eps: float) -> jax.Array:
     def body(team: Team, x: b.Buffer, weight: b.Buffer, result: b.Buffer) -> None:
-        values, weights, normed, squares = team.row(x), Row(weight), team.row(result), sum_of_squares(team)
+        values, weights, normed, squares = team.row(x), Row(weight), team.output(result), sum_of_squares(team)
         for at in team.sweep():
             squares.take(values[at])
         factor = inverse_rms(squares, team.width, eps)
-        for at in team.sweep(streams=[values, normed]):
+        for at in team.sweep(prefetch=[values, normed]):
             normed[at] = values[at] * factor * weights[at]
 
     teams = Teams(site, row_count(x), x.shape[-1], x.dtype, folds=True)
@@ -31,13 +31,13 @@ def fused_add_rms_norm(
     site: Site, residual: jax.Array, x: jax.Array, weight: jax.Array, *, eps: float
 ) -> list[jax.Array]:
     def body(team: Team, weight: b.Buffer, *buffers: b.Buffer) -> None:
-        residual, x, total, normed = map(team.row, buffers)
+        (residual, x, total), normed = map(team.row, buffers[:3]), team.output(buffers[3])
         weights, squares = Row(weight), sum_of_squares(team)
-        for at in team.sweep(streams=[residual, total]):
+        for at in team.sweep(prefetch=[residual, total]):
             total[at] = residual[at] + x[at]
             squares.take(total[at])
         factor = inverse_rms(squares, team.width, eps)
-        for at in team.sweep(streams=[x, normed]):
+        for at in team.sweep(prefetch=[x, normed]):
             normed[at] = total[at] * factor * weights[at]
 
     teams = Teams(site, row_count(x), x.shape[-1], x.dtype, folds=True)

@@ -26,7 +26,7 @@ def _rotate_halves(
         for at in team.sweep(2 * half):
             squares.take(x[at])
         factor = inverse_rms(squares, 2 * half, eps)
-    for at in team.sweep(streams=[x, x.after(half), result, result.after(half)]):
+    for at in team.sweep(prefetch=[x, x.after(half), result, result.after(half)]):
         first, second = x[at], x.after(half)[at]
         if weight is not None:
             first, second = first * factor * Row(weight)[at], second * factor * Row(weight, half)[at]
@@ -34,7 +34,7 @@ def _rotate_halves(
 
 
 def _rotate_neighbours(team: Team, x: Row, result: Row, cos: Row, sin: Row) -> None:
-    for at in team.sweep(streams=[x, x.after(team.width), result, result.after(team.width)]):
+    for at in team.sweep(prefetch=[x, x.after(team.width), result, result.after(team.width)]):
         pairs, lanes = x[at.doubled()], range(2 * at.lanes)
         first, second = rotate(pairs.shuffle(lanes[0::2]), pairs.shuffle(lanes[1::2]), cos[at], sin[at])
         result[at.doubled()] = first.shuffle([lane // 2 + lane % 2 * at.lanes for lane in lanes], second)
@@ -53,7 +53,7 @@ def qk_norm_rope(
         token, head = team.index // heads, team.index % heads
         # The offset is capped first, so that the sum can't overflow.
         position = b.clamp(b.minimum(pos_offset[0], last) + token, 0, last)
-        rows = team.row(x, width=dim), team.row(result, head * tokens + token, dim)
+        rows = team.row(x, width=dim), team.output(result, head * tokens + token, dim)
         tables = team.row(cos, position), team.row(sin, position)
         if mode == NEIGHBOURS:
             _rotate_neighbours(team, *rows, *tables)

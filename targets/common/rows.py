@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -25,6 +25,8 @@ _LINE_BYTES = 64
 _PREFETCH_BYTES = 1024
 # The least work that is worth a core of its own.
 _CORE_BYTES = 32 << 10
+# Results this large would leave the caches before anything read them.
+STREAMED_BYTES = 16 << 20
 
 _ACCESS_BYTES = 16
 _THREADS = 256
@@ -64,15 +66,17 @@ class Row:
     buffer: b.Buffer
     start: b.Index = 0
     stride: int = 0
+    # Whether stores pass the CPU's caches by.
+    streamed: bool = False
 
     def __getitem__(self, at: Span) -> b.Value:
         return self.buffer.load(self.start + at.column, at.lanes)
 
     def __setitem__(self, at: Span, value: b.Value) -> None:
-        self.buffer.store(self.start + at.column, value)
+        (self.buffer.stream if self.streamed else self.buffer.store)(self.start + at.column, value)
 
     def after(self, columns: b.Index) -> "Row":
-        return Row(self.buffer, self.start + columns, self.stride)
+        return replace(self, start=self.start + columns)
 
 
 class Team:
@@ -86,10 +90,14 @@ class Team:
         width = width or self.width
         return Row(buffer, (self.index if index is None else index) * width, width)
 
-    def sweep(self, width: int | None = None, *, streams: Sequence[Row] = ()) -> Iterator[Span]:
+    def output(self, buffer: b.Buffer, index: b.Index | None = None, width: int | None = None) -> Row:
+        """A `row` that the kernel writes and does not read."""
+        return self.row(buffer, index, width)
+
+    def sweep(self, width: int | None = None, *, prefetch: Sequence[Row] = ()) -> Iterator[Span]:
         """Covers each column once. The loop's body may be built twice, the second time for a ragged end.
 
-        `streams` are the rows that a CPU should meanwhile fetch the continuation of.
+        `prefetch` lists the rows that a CPU should meanwhile fetch the continuation of.
         """
         raise NotImplementedError
 
@@ -127,26 +135,30 @@ def sum_of_squares(team: Team) -> Fold:
 
 class _Core(Team):
     def __init__(
-        self, index: b.Value, width: int, lanes: int, folds: bool, piece: tuple[b.Value, b.Value] | None
+        self, index: b.Value, teams: "Teams", lanes: int, piece: tuple[b.Value, b.Value] | None
     ) -> None:
-        super().__init__(index, width, lanes)
-        self._folds, self._piece = folds, piece
+        super().__init__(index, teams.width, lanes)
+        self._teams, self._piece = teams, piece
 
-    def sweep(self, width: int | None = None, *, streams: Sequence[Row] = ()) -> Iterator[Span]:
+    def output(self, buffer: b.Buffer, index: b.Index | None = None, width: int | None = None) -> Row:
+        row = self.row(buffer, index, width)
+        return replace(row, streamed=self._teams.streams and row.stride * buffer.dtype.itemsize % 32 == 0)
+
+    def sweep(self, width: int | None = None, *, prefetch: Sequence[Row] = ()) -> Iterator[Span]:
         width = width or self.width
         whole, ragged = width - width % self.lanes, width % self.lanes
         first, stop = (self._piece[0], b.minimum(self._piece[1], whole)) if self._piece else (0, whole)
         for column in b.loop(first, stop, self.lanes) if whole else ():
-            yield self._fetching(Span(column, self.lanes), streams)
+            yield self._fetching(Span(column, self.lanes), prefetch)
         if ragged:
             with b.when(self._piece[0].equals(0)) if self._piece else nullcontext():
-                yield self._fetching(Span(whole, ragged), streams)
+                yield self._fetching(Span(whole, ragged), prefetch)
 
-    def _fetching(self, at: Span, streams: Sequence[Row]) -> Span:
-        for row in streams:
+    def _fetching(self, at: Span, prefetch: Sequence[Row]) -> Span:
+        for row in (row for row in prefetch if not row.streamed):
             itemsize = row.buffer.dtype.itemsize
             # A sweep that folds came first, and has already read this whole row.
-            ahead = max(_PREFETCH_BYTES // itemsize, row.stride if self._folds else 0)
+            ahead = max(_PREFETCH_BYTES // itemsize, row.stride if self._teams.folds else 0)
             for lane in range(0, at.lanes, _LINE_BYTES // itemsize):
                 row.buffer.prefetch(row.start + at.column + (ahead + lane))
         return at
@@ -161,7 +173,7 @@ class _Threads(Team):
         super().__init__(index, width, lanes)
         self._size, self._member, self._active = size, member, active
 
-    def sweep(self, width: int | None = None, *, streams: Sequence[Row] = ()) -> Iterator[Span]:
+    def sweep(self, width: int | None = None, *, prefetch: Sequence[Row] = ()) -> Iterator[Span]:
         steps, ragged = divmod((width or self.width) // self.lanes, self._size)
         with b.when(self._active):
             for step in b.loop(steps) if steps else ():
@@ -194,7 +206,7 @@ class Teams:
     folds: whether a team reduces its row. If not, a long row is spread over several cores or workgroups.
     aligned_to: the other widths and offsets that the kernel uses, which a GPU's accesses must divide.
     most_lanes: a power of two that no span exceeds.
-    runs: with it, the rows come in that many runs of up to `rows` each.
+    runs: with it, the rows come in that many runs, each of `longest_run` rows at most.
     """
 
     site: Site
@@ -205,6 +217,7 @@ class Teams:
     aligned_to: Sequence[int] = ()
     most_lanes: int | None = None
     runs: int | None = None
+    longest_run: int | None = None
 
     def launch(
         self,
@@ -228,30 +241,37 @@ class Teams:
     @property
     def grid(self) -> b.Cores | b.Blocks:
         if self._on_cpu:
-            worthwhile = _ceil_div((self.runs or 1) * self.rows * self._row_bytes, _CORE_BYTES)
+            worthwhile = _ceil_div(self.rows * self._row_bytes, _CORE_BYTES)
             return b.Cores(min(self.runs or self.rows * self._pieces, worthwhile))
         # A workgroup goes round again for the rows that the grid does not reach.
         most = max(_PLENTY_WORKGROUPS // self.runs, 4) if self.runs else _MAX_WORKGROUPS
-        needed = _ceil_div(self.rows * self._size, _THREADS)
+        needed = _ceil_div((self.longest_run or self.rows) * self._size, _THREADS)
         return b.Blocks((min(needed, most), min(self.runs or 1, _MAX_WORKGROUPS)), _THREADS)
+
+    @property
+    def streams(self) -> bool:
+        return "x86_64" in self.site.variant.requires and self.rows * self._row_bytes >= STREAMED_BYTES
 
     def each_run(self, runs: b.Index) -> Iterator[b.Value]:
         """Loops over this workgroup's share of the first `runs` runs."""
-        return b.share(runs) if self._on_cpu else b.loop(b.workgroup(1), runs, b.workgroups(1))
+        return self._share(runs) if self._on_cpu else b.loop(b.workgroup(1), runs, b.workgroups(1))
 
     def each(self, rows: b.Index) -> Iterator[Team]:
         """Loops over this workgroup's share of the first `rows` rows."""
         return self._each_core(rows) if self._on_cpu else self._each_threads(rows)
 
+    def _share(self, items: b.Index) -> Iterator[b.Value]:
+        yield from b.share(items)
+        if self.streams:
+            b.end_streams()
+
     def _each_core(self, rows: b.Index) -> Iterator[Team]:
         lanes = _VECTORS_A_SPAN * cast(CpuVariant, self.site.variant).lanes
         lanes, pieces = min(lanes, _power_of_two_from(self.width), self.most_lanes or lanes), self._pieces
         length = _ceil_div(self.width, pieces * lanes) * lanes
-        for item in (b.loop if self.runs else b.share)(rows * pieces):
+        for item in (b.loop if self.runs else self._share)(rows * pieces):
             first = item % pieces * length
-            yield _Core(
-                item // pieces, self.width, lanes, self.folds, (first, first + length) if pieces > 1 else None
-            )
+            yield _Core(item // pieces, self, lanes, (first, first + length) if pieces > 1 else None)
 
     def _each_threads(self, rows: b.Index) -> Iterator[Team]:
         size = self._size
