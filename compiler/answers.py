@@ -11,7 +11,7 @@ from quiree.runtime import trees
 from quiree.runtime.arrays import PackedWeight, to_host
 from quiree.runtime.compare import TIERS, Answer, nmse
 from quiree.runtime.dtypes import BF16, BOOL, F16, F32, I32, U32, HostArray, is_float
-from quiree.runtime.errors import ArgumentError
+from quiree.runtime.errors import ArgumentError, explaining
 from quiree.runtime.guards import GUARDS
 from quiree.runtime.manifest import Signature
 from quiree.runtime.quantized import AffineWeight
@@ -88,7 +88,8 @@ def jax_answers(
         with jax.default_device(jax.devices("cpu")[0]):
             return [np.asarray(leaf) for leaf in trees.leaves(jax.jit(function)(*arguments))]
 
-    plain = precise = run(inputs)
+    with explaining("JAX can't run the function on the CPU, for its check case"):
+        plain = precise = run(inputs)
     if any(leaf.dtype in (BF16, F16) for leaf in inputs):
         try:
             precise = run([leaf.astype(F32) if leaf.dtype in (BF16, F16) else leaf for leaf in inputs])

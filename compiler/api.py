@@ -8,16 +8,18 @@ from typing import Any
 from quiree.compiler import entries
 from quiree.compiler.building import build_all
 from quiree.compiler.bundling import Compiled
-from quiree.compiler.tracing import parameter_names, trace
+from quiree.compiler.tracing import Program, parameter_names, trace
 from quiree.runtime import arguments, trees
 from quiree.runtime.bundle import IREE_VERSION
 from quiree.runtime.calls import EntryPoint
+from quiree.runtime.devices import Device
 from quiree.runtime.errors import about
 from quiree.runtime.files import PathLike
 from quiree.runtime.manifest import FORMAT, Entry, Manifest, symbol_from
 from quiree.runtime.module import Module
 from quiree.runtime.quantized import AffineWeight, Quantized
 from quiree.targets.catalog import first_that_runs, resolve
+from quiree.targets.variant import Variant
 
 Positions = int | Sequence[int]
 
@@ -90,15 +92,18 @@ class Jitted:
         examples = {name: _with_arrays(value, name) for name, value in zip(names, values, strict=True)}
         return self._module(self._name, self._function, examples, **self._options)[self._name]
 
-    def _module(
-        self, name: str, function: Callable[..., Any], examples: dict[str, Any], **options: Any
-    ) -> Module:
-        program, symbol = trace(name, function, examples, **options), symbol_from(name)
-        (built,) = build_all({symbol: program}, [self._variant])
-        manifest = Manifest(
-            FORMAT, IREE_VERSION, {symbol: program.signature}, {name: Entry(symbol)}, (built.build,)
-        )
-        return Module(manifest, built.build, built.vmfb, self._device)
+    def _module(self, name: str, function: Callable[..., Any], examples: dict[str, Any], **options: Any) -> Module:
+        return load_programs([trace(name, function, examples, **options)], self._variant, self._device)
+
+
+def load_programs(programs: Sequence[Program], variant: Variant, device: Device) -> Module:
+    """Compiles and loads, with no bundle in between. Each entry has its program's label for a name."""
+    symbols = {f"{symbol_from(program.label)}_{number}": program for number, program in enumerate(programs)}
+    (built,) = build_all(symbols, [variant])
+    signatures = {symbol: program.signature for symbol, program in symbols.items()}
+    named = {program.label: Entry(symbol) for symbol, program in symbols.items()}
+    manifest = Manifest(FORMAT, IREE_VERSION, signatures, named, (built.build,))
+    return Module(manifest, built.build, built.vmfb, device)
 
 
 def jit(function: Callable[..., Any], *, target: str = "cpu", donate: Positions = ()) -> Jitted:

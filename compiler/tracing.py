@@ -13,7 +13,7 @@ from quiree.ops.draw import check_size
 from quiree.runtime import trees
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.checks import check_positive
-from quiree.runtime.errors import ArgumentError, Error
+from quiree.runtime.errors import ArgumentError, explaining
 from quiree.runtime.manifest import Guard, Parameter, Signature
 from quiree.runtime.trees import Tensor
 
@@ -124,13 +124,8 @@ def _lower(function: Callable[..., Any], specs: list[Any]) -> tuple[str, Any]:
     def main(*arguments: Any) -> Any:
         return function(*arguments)
 
-    try:
+    with explaining("JAX can't trace the function"):
         return stablehlo.lower(main, *specs)
-    except Error:
-        raise
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ArgumentError(f"JAX can't trace the function: {type(error).__name__}: {cause}") from error
 
 
 def _check_result(result: trees.Tree, bucket: int | None) -> trees.Tree:

@@ -10,7 +10,7 @@ import numpy as np
 from quiree.ops.dense import times_transposed
 from quiree.ops.draw import Draw
 from quiree.ops.op import Example, Guard, Op, index_operand
-from quiree.runtime.checks import check_choice, check_dtype, check_shape
+from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import indices_below
@@ -131,7 +131,7 @@ def _example(
 ) -> Example:
     arrays = {
         "x": draw.activations(tokens, k, dtype, outliers),
-        "weight": draw.affine((matrices, n, k) if matrices > 1 else (n, k), dtype, bits, group_size),
+        "weight": draw.affine((matrices, n, k) if check_positive("matrices", matrices) > 1 else (n, k), dtype, bits, group_size),
     }
     index = {"matrix_index": np.int32(matrices - 1)} if matrices > 1 else {}
     return Example(arrays | index, {"activations": activations})

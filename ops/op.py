@@ -48,7 +48,7 @@ class Example:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Op:
     """One operation. Creating it registers it for compiling, parity and the command line.
 

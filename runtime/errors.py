@@ -48,6 +48,18 @@ def about(subject: object) -> Iterator[None]:
 
 
 @contextmanager
+def explaining(problem: str) -> Iterator[None]:
+    """Turns whatever a user's own code raises into a one-line error. The original stays as its cause."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ArgumentError(f"{problem}: {type(error).__name__}: {cause}") from error
+
+
+@contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Turns a failed import into the command that installs the extra."""
     try:

@@ -1,0 +1,218 @@
+"""Calling a loaded module: arguments, results, buckets, donation and prepared calls."""
+
+import collections
+import subprocess
+import tracemalloc
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import harness
+import quiree
+from quiree import ops
+from quiree.compiler.tracing import parameter_names, trace
+from quiree.ops.draw import Draw
+from quiree.ops.op import OPS
+from quiree.runtime.compare import Answer, compare
+from quiree.runtime.devices import Device
+from quiree.runtime.dtypes import BF16, F32, I32
+from requirements import require
+
+DRAW = Draw()
+WEIGHT, BANK = DRAW.affine((40, 128), BF16, 4, 64), DRAW.affine((3, 8, 64), BF16, 8, 32)
+X, CACHE = DRAW.uniform((70, 128), BF16), DRAW.uniform((6, 4), F32)
+ONE = np.int32(1)
+
+
+def nested(pair, table):
+    return {"sum": pair[0] + table["b"], "parts": (pair[1] * 2, None)}
+
+
+def write(cache, at):
+    return cache.at[at].set(7.0)
+
+
+@pytest.fixture(scope="module")
+def module(target):
+    listed = [
+        ("project", lambda x, weight: ops.affine_linear(x, weight), (X, WEIGHT), {"buckets": (1, 4, 16)}),
+        ("expert", lambda x, weight, index: ops.affine_linear(x, weight, index), (X[:1, :64], BANK, ONE), {}),
+        ("scales", lambda weight: (weight.scales, weight.packed), (WEIGHT,), {}),
+        ("nested", nested, ((CACHE, ONE), {"b": CACHE}), {}),
+        ("write", write, (CACHE, ONE), {"donate": 0}),
+        ("both", lambda cache, other: write(cache, 0) + other, (CACHE, CACHE), {"donate": 0}),
+        ("a.dotted name", lambda x: x + 1, (np.zeros(1 << 16, F32),), {}),
+    ]
+    programs = [
+        trace(name, function, dict(zip(parameter_names(function, len(given)), given, strict=True)), **options)
+        for name, function, given, options in listed
+    ]
+    return harness.load(programs, target)
+
+
+def assert_projected(y, x):
+    assert compare(Answer.of(OPS["affine_linear"].reference(np.asarray(x), WEIGHT), BF16), np.asarray(y)).problem is None
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 4, 5, 16, 17, 33, 70])
+def test_any_token_count_runs_from_the_host_or_the_device(module, tokens):
+    x = X[:tokens]
+    for given in (x, module.put(x)):
+        for weight in (WEIGHT, module.put(WEIGHT)):
+            assert_projected(module.project(given, weight), x)
+        for out in (np.zeros((tokens, 40), BF16), module.put(np.zeros((tokens, 40), BF16))):
+            assert module.project(given, WEIGHT, out=out) is out
+            assert_projected(out, x)
+
+
+def test_a_row_does_not_depend_on_the_others_in_its_bucket(module):
+    spoiled = X[:16].copy()
+    spoiled[1:] = np.inf
+    first_rows = {np.asarray(module.project(x, WEIGHT))[0].tobytes() for x in (X[:16], X[:5], spoiled)}
+    assert len(first_rows) == 1
+
+
+def test_arrays_of_any_library_and_layout_are_taken(module):
+    x = X[:4]
+    for given in (jnp.asarray(x), np.asfortranarray(x), np.repeat(x, 2, axis=1)[:, ::2]):
+        assert_projected(module.project(x=given, weight=WEIGHT), x)
+    aligned = np.asarray(jnp.arange(1 << 16, dtype=F32))
+    assert np.array_equal(np.asarray(module["a.dotted name"](aligned)), aligned + 1)
+
+
+def test_pytorch_in_and_out(module):
+    try:
+        import torch
+    except ModuleNotFoundError:
+        require("torch", "PyTorch is not installed")
+
+    def tensor(array):
+        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
+
+    weight = quiree.AffineWeight(torch.from_numpy(WEIGHT.packed.copy()), tensor(WEIGHT.scales), tensor(WEIGHT.offsets))
+    y = torch.from_dlpack(module.project(tensor(X[:3]).requires_grad_(), module.put(weight)))
+    assert y.dtype == torch.bfloat16
+    assert_projected(y.view(torch.int16).numpy().view(BF16), X[:3])
+    large, out = torch.arange(1 << 16, dtype=torch.float32), torch.zeros(1 << 16)
+    module["a.dotted name"](large, out=out)
+    assert torch.equal(out, large + 1)
+    assert quiree.quantize_affine(tensor(X)).packed.tolist() == quiree.quantize_affine(X).packed.tolist()
+
+
+def test_dlpack_to_numpy(module):
+    assert np.array_equal(np.from_dlpack(module.put(CACHE)), CACHE)
+
+
+def test_structures_come_back_as_they_went(module):
+    pair = collections.namedtuple("Pair", "values count")
+    result = module.nested(module.put(pair(CACHE, 5)), {"b": CACHE})
+    assert np.array_equal(np.asarray(result["sum"]), CACHE * 2)
+    assert (np.asarray(result["parts"][0]).item(), result["parts"][1]) == (10, None)
+
+
+def test_a_function_may_read_a_resident_weights_arrays(module):
+    scales, packed = module.scales(module.put(WEIGHT))
+    assert np.asarray(scales).tobytes() == WEIGHT.scales.tobytes()
+    assert np.array_equal(np.asarray(packed), WEIGHT.packed)
+
+
+def test_a_donated_array_is_updated_in_place_and_read_afresh(module):
+    cache = module.put(CACHE)
+    before = np.asarray(cache)
+    assert module.write(cache, 2) is cache
+    assert np.array_equal(before, CACHE)
+    assert np.array_equal(np.asarray(cache), np.where(np.arange(6)[:, None] == 2, 7, CACHE))
+
+
+def test_a_donated_host_array_is_left_alone(module):
+    given = CACHE.copy()
+    assert np.asarray(module.write(given, 2))[2].tolist() == [7] * 4
+    assert np.array_equal(given, CACHE)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 37])
+def test_a_prepared_call_reads_present_values_and_allocates_nothing(module, monkeypatch, tokens):
+    x = X[:tokens].copy()
+    run = module.project.prepare(x, module.put(WEIGHT))
+    run()
+    monkeypatch.setattr(Device, "allocate", lambda *_: pytest.fail("it allocated"))
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("it compiled"))
+    x[:] = X[-tokens:]
+    statistics = run.result.device.hal.allocator.statistics
+    tracemalloc.start()
+    for _ in range(20):
+        y = run()
+    growth, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert growth < 2000
+    assert run.result.device.hal.allocator.statistics == statistics
+    assert y is run.result
+    assert_projected(y, x)
+
+
+def test_a_prepared_call_guards_its_index_on_every_run(module):
+    x, index = X[:1, :64], np.array(0, I32)
+    resident = module.put(index)
+    for given, change in ((index, index.fill), (resident, lambda value: resident.write(np.array(value, I32)))):
+        run = module.expert.prepare(x, module.put(BANK), given)
+        for value in range(3):
+            change(value)
+            expected = OPS["affine_linear"].reference(x, BANK, value)
+            assert compare(Answer.of(expected, BF16), np.asarray(run())).problem is None
+        change(3)
+        with pytest.raises(ValueError, match="expert: matrix_index is 3; expected 0 to 2"):
+            run()
+
+
+def changed(weight, **arrays):
+    fields = dict(zip(weight.ARRAYS, weight.arrays(), strict=True)) | arrays
+    return quiree.AffineWeight(**fields, **weight.static())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m.project(X), r"project: takes 2 arguments \(x, weight\), but got 1"),
+        (lambda m: m.project(X, wieght=WEIGHT), "did you mean 'weight'"),
+        (lambda m: m.project(X, WEIGHT, x=X), "x was given twice"),
+        (lambda m: m.project(X[:, :64], WEIGHT), r"x has shape \(70, 64\); expected \(tokens, 128\)"),
+        (lambda m: m.project(X[:0], WEIGHT), "no empty axis"),
+        (lambda m: m.project(X[0], WEIGHT), r"x has shape \(128,\)"),
+        (lambda m: m.project(X.astype(np.float64), WEIGHT), "x has dtype float64; expected bf16"),
+        (lambda m: m.project(X.tolist(), WEIGHT), "x is a list; expected an array"),
+        (lambda m: m.project(X, WEIGHT.packed), "weight is a ndarray; expected AffineWeight"),
+        (lambda m: m.project(X, BANK), "bits=8, group_size=32.*expected.*bits=4"),
+        (lambda m: m.project(X, m.put(BANK)), "bits=8, group_size=32.*expected.*bits=4"),
+        (lambda m: m.project(X, DRAW.affine((41, 128), BF16, 4, 64)), r"weight.packed has shape \(41, 16\); expected \(40, 16\)"),
+        (lambda m: m.project(X, DRAW.affine((40, 128), F32, 4, 64)), "weight.scales has dtype f32; expected bf16"),
+        (lambda m: m.project(X, changed(WEIGHT, packed=WEIGHT.packed.view(I32))), "packed has dtype int32; expected uint32"),
+        (lambda m: m.project(X, changed(WEIGHT, offsets=WEIGHT.offsets[:, :1])), r"offsets has shape \(40, 1\)"),
+        (lambda m: m.project(X, WEIGHT, out=np.zeros((71, 40), BF16)), r"out has shape \(71, 40\); expected \(70, 40\)"),
+        (lambda m: m.project(X, WEIGHT, out=DRAW.uniform((70, 40), BF16)), "out is read-only"),
+        (lambda m: m.expert(X[:1, :64], BANK, -1), "matrix_index is -1; expected 0 to 2, since the count of matrices is 3"),
+        (lambda m: m.expert(X[:1, :64], BANK, 2**40), "does not fit an int32"),
+        (lambda m: m.expert(X[:1, :64], BANK, 1.0), "index has dtype f32; expected int32"),
+        (lambda m: m.nested((CACHE, 1), {"c": CACHE}), r"table is \{'c'.*expected \{'b'"),
+        (lambda m: m.both(*[m.put(CACHE)] * 2), "cache is written by the call, so it can't share memory with other"),
+        (lambda m: m["a.dotted name"](x := np.zeros(1 << 16, F32), out=x[:]), "out is written by the call"),
+        (lambda m: m.write(m.put(CACHE), 1, out=m.put(CACHE)), "out must be cache"),
+        (lambda m: m.projct, "did you mean 'project'"),
+        (lambda m: m.put("text"), "put: value is a str"),
+        (lambda m: m.put(np.zeros(3)), "dtype float64"),
+    ],
+)
+def test_a_bad_argument_is_named(module, call, message):
+    with pytest.raises(quiree.Error, match=message) as refusal:
+        call(module)
+    assert isinstance(refusal.value, ValueError)
+
+
+def test_an_array_from_another_device_is_refused(module):
+    if module.target.startswith("cpu"):
+        pytest.skip("it takes two devices")
+    on_cpu = quiree.jit(ops.affine_linear).put((X, WEIGHT))
+    with pytest.raises(quiree.ArgumentError, match="x is on cpu"):
+        module.project(on_cpu[0], WEIGHT)
+    with pytest.raises(quiree.ArgumentError, match="weight was put for another target"):
+        module.project(X, on_cpu[1])
