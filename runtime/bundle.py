@@ -56,7 +56,7 @@ class Bundle:
                 raise BundleError(
                     f"{path} has format {fields['format']}, but this quiree reads up to {FORMAT}; upgrade it"
                 )
-            self.manifest = msgspec.convert(fields, Manifest)
+            self.manifest = msgspec.convert(fields, Manifest, str_keys=True)
         except (msgspec.DecodeError, RecursionError) as error:
             raise BundleError(f"{path} is damaged ({error}); {_REMEDY}") from None
         if self.manifest.iree != IREE_VERSION and not to_rebuild:
