@@ -16,11 +16,14 @@ _DEVICE = (
     f"{{iree_codegen.target_info = {_DESCRIPTION}}}>]>"
 )
 
+# When a kept command buffer holds only copies, the driver replays it on its first call's buffers.
+_RECORD_EVERY_CALL = "--iree-hal-memoization=false"
+
 VARIANTS = [
     Variant(
         name="vulkan",
         requires=("storageBuffer8BitAccess", "storageBuffer16BitAccess", "shaderInt8", "shaderFloat16"),
-        flags=(f"--iree-hal-target-device={_DEVICE}",),
+        flags=(f"--iree-hal-target-device={_DEVICE}", _RECORD_EVERY_CALL),
         backend="spirv",
         kernel_packages=("simt", "common"),
     )
