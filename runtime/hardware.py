@@ -10,6 +10,14 @@ from pathlib import Path
 
 from iree._runtime import libs
 
+# The device kinds that JAX reports for each generation.
+TPU_GENERATIONS = {
+    "v6e": ("TPU v6 lite", "TPU v6e"),
+    "v5e": ("TPU v5 lite", "TPU v5e"),
+    "v5p": ("TPU v5", "TPU v5p"),
+    "v7": ("TPU7x", "TPU7"),
+}
+
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
@@ -25,6 +33,11 @@ def cpu_features() -> frozenset[str]:
 def vulkan_features(description: str) -> frozenset[str]:
     """The features that IREE's description of a device marks as present."""
     return frozenset(re.findall(r"(\w+)=yes", description))
+
+
+def rocm_features(description: str) -> frozenset[str]:
+    """The architecture, such as `gfx942`."""
+    return frozenset(re.findall(r"gpu-arch-name: (\w+)", description))
 
 
 def cuda_features(index: int) -> frozenset[str]:
