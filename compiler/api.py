@@ -18,6 +18,7 @@ from quiree.runtime.files import PathLike
 from quiree.runtime.manifest import FORMAT, Entry, Manifest, symbol_from
 from quiree.runtime.module import Module
 from quiree.runtime.quantized import AffineWeight, Quantized
+from quiree.runtime.tpu import module_on
 from quiree.targets.catalog import first_that_runs, resolve
 from quiree.targets.variant import Variant
 
@@ -92,7 +93,9 @@ class Jitted:
         examples = {name: _with_arrays(value, name) for name, value in zip(names, values, strict=True)}
         return self._module(self._name, self._function, examples, **self._options)[self._name]
 
-    def _module(self, name: str, function: Callable[..., Any], examples: dict[str, Any], **options: Any) -> Module:
+    def _module(
+        self, name: str, function: Callable[..., Any], examples: dict[str, Any], **options: Any
+    ) -> Module:
         return load_programs([trace(name, function, examples, **options)], self._variant, self._device)
 
 
@@ -103,7 +106,7 @@ def load_programs(programs: Sequence[Program], variant: Variant, device: Device)
     signatures = {symbol: program.signature for symbol, program in symbols.items()}
     named = {program.label: Entry(symbol) for symbol, program in symbols.items()}
     manifest = Manifest(FORMAT, IREE_VERSION, signatures, named, (built.build,))
-    return Module(manifest, built.build, built.vmfb, device)
+    return module_on(device, manifest, built.build, built.files.__getitem__)
 
 
 def jit(function: Callable[..., Any], *, target: str = "cpu", donate: Positions = ()) -> Jitted:

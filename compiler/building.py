@@ -4,19 +4,21 @@ import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from quiree.compiler import cache
+from quiree.compiler.exporting import export_programs
 from quiree.compiler.iree_compile import IreeFailedError, compile_mlir
 from quiree.compiler.lowering import Lowered, lower
 from quiree.compiler.tracing import Program
 from quiree.runtime.errors import ArgumentError, CompileError
 from quiree.runtime.manifest import Build, symbol_from
 from quiree.runtime.parity import Progress
+from quiree.targets.tpu import TpuVariant
 from quiree.targets.variant import Variant
 
 
@@ -24,6 +26,12 @@ from quiree.targets.variant import Variant
 class Built:
     build: Build
     vmfb: bytes
+    # The contents of the build's `exports`, by file.
+    artifacts: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {self.build.file: self.vmfb, **self.artifacts}
 
 
 def build_all(
@@ -63,10 +71,15 @@ def build_all(
             pending.append((variant, lowered, running[same_work]))
         for variant, lowered, future in pending:
             report(f"IREE for {variant.name}", len(variants) + len(done), 2 * len(variants))
+            exports = export_programs(programs, variant) if isinstance(variant, TpuVariant) else None
             try:
-                done[variant.name] = _describe(variant, lowered, future.result())
+                built = _describe(variant, lowered, future.result())
             except IreeFailedError as error:
                 raise _blame(programs, variant, error) from None
+            if exports:
+                build = msgspec.structs.replace(built.build, choices=exports.choices, exports=exports.files)
+                built = Built(build, built.vmfb, exports.contents)
+            done[variant.name] = built
             cache.put(keys[variant.name], msgspec.msgpack.encode(done[variant.name]))
     return [done[variant.name] for variant in variants]
 

@@ -11,6 +11,7 @@ from quiree.runtime.bundle import Bundle
 from quiree.runtime.devices import DRIVERS
 from quiree.runtime.errors import TargetError
 from quiree.runtime.parity import Progress, Report, Row, check_bundle, select
+from quiree.targets import tpu
 from quiree.targets.catalog import first_that_runs, resolve
 
 
@@ -34,26 +35,44 @@ def _cases(patterns: Sequence[str], full: bool) -> dict[str, tuple[Op, Parameter
     return chosen
 
 
+def _check(
+    cases: dict[str, tuple[Op, Parameters]], variants: Sequence[str], named: Sequence[str], progress: Progress
+) -> Report:
+    sources = []
+    for done, (name, (op, parameters)) in enumerate(cases.items()):
+        progress(name, done, len(cases))
+        sources.append(entries.from_op(op, parameters, name))
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = Bundle(Compiled(sources, resolve(variants), progress=progress).save(folder))
+        return check_bundle(bundle, named, progress=progress)
+
+
 def check_builtin(targets: Sequence[str], patterns: Sequence[str], full: bool, progress: Progress) -> Report:
     """A target that can't run here is listed with the reason, and built only if `full`."""
     cases = _cases(patterns, full)
-    runnable, absent = {}, {}
+    runnable, absent, sampled = {}, {}, None
     for target in targets or sorted(DRIVERS):
         try:
-            runnable[target], _ = first_that_runs(target)
+            runnable[target], device = first_that_runs(target)
         except TargetError as error:
             absent[target] = str(error)
+            continue
+        if device.emulated and not (targets or patterns or full):
+            sampled = runnable.pop(target).name
     variants = [variant.name for variant in runnable.values()] + (list(absent) if full else [])
     report = Report([], {}, {})
     if variants:
-        sources = []
-        for done, (name, (op, parameters)) in enumerate(cases.items()):
-            progress(name, done, len(cases))
-            sources.append(entries.from_op(op, parameters, name))
-        with tempfile.TemporaryDirectory() as folder:
-            bundle = Bundle(Compiled(sources, resolve(variants), progress=progress).save(folder))
-            named = [target for target in targets if full or target in runnable]
-            report = check_bundle(bundle, named, progress=progress)
+        named = [target for target in targets if full or target in runnable]
+        report = _check(cases, variants, named, progress)
+    if sampled:
+        sample = _check(_cases(tpu.QUICK_CASES, full), [sampled], [], progress)
+        report.devices.update(sample.devices)
+        report.rows.extend(sample.rows)
+        reason, ran = (
+            "emulation is slow, so only `-t tpu` runs every case",
+            {row.entry for row in sample.rows},
+        )
+        report.rows.extend(Row(name, sampled, "not run", reason) for name in cases if name not in ran)
     if not full:
         report.rows.extend(
             Row(name, target, "not run", reason) for target, reason in absent.items() for name in cases

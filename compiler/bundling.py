@@ -96,7 +96,8 @@ class Compiled:
             path, Manifest(FORMAT, bundle.IREE_VERSION, signatures, self._entries, builds)
         ) as folder:
             for built in self._built:
-                (folder / built.build.file).write_bytes(built.vmfb)
+                for file, content in built.files.items():
+                    (folder / file).write_bytes(content)
             for name, program in self._programs.items():
                 for symbol, text in zip(program.signature.symbols(name), program.texts, strict=True):
                     (folder / bundle.program_file(symbol)).write_bytes(_serialize(text))

@@ -19,11 +19,20 @@ from quiree.runtime import hardware
 from quiree.runtime.dtypes import U8, HostArray
 from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
 
-# Each target's IREE driver, best target first.
-DRIVERS = {"cuda": "cuda", "vulkan": "vulkan", "cpu": "local-sync"}
+# Each target's IREE driver, best target first. IREE has none for TPUs, so it emulates one on the CPU.
+DRIVERS = {
+    "tpu": "local-sync",
+    "cuda": "cuda",
+    "rocm": "hip",
+    "metal": "metal",
+    "vulkan": "vulkan",
+    "cpu": "local-sync",
+}
 
 _ADVICE = {
     "cuda": "it needs an NVIDIA GPU and its driver",
+    "rocm": "it needs an AMD GPU and ROCm",
+    "metal": "it needs a Mac; a build is source generated, which only Metal's driver compiles",
     "vulkan": "install a Vulkan driver (on Debian and Ubuntu: mesa-vulkan-drivers and libvulkan1)",
 }
 _STAGING_BYTES = 16 << 20
@@ -83,6 +92,7 @@ class Device:
     """A GPU. Data reaches it through one staging buffer."""
 
     shares_host_memory = False
+    emulated = False
     _memory = int(rt.MemoryType.DEVICE_LOCAL)
     _usage = int(rt.BufferUsage.DEFAULT)
 
@@ -175,6 +185,16 @@ class Host(Device):
         target.map().asarray((target_start + size,), U8)[target_start:] = content
 
 
+class Emulator(Host):
+    """The CPU, standing in for a TPU. On worker threads, IREE frees what a kernel's loops still carry."""
+
+    emulated = True
+
+    @property
+    def workers(self) -> Any:
+        return self.hal
+
+
 def open_device(target: str, index: int = 0) -> Device:
     """Raises a `TargetError` that says why, where there is no such device."""
     if forked and target != "cpu":
@@ -196,11 +216,13 @@ def _open(target: str, index: int) -> Device:
         raise TargetError(f"there is no {target}://{index}; this machine has {len(found)}, numbered from 0")
     if target == "cpu":
         return Host(target, "CPU", driver.create_default_device(), hardware.cpu_features())
+    if target == "tpu":
+        name = "CPU (emulated; not run on TPU hardware)"
+        return Emulator(target, name, driver.create_default_device(), hardware.cpu_features())
     with reporting(f"can't open the {target} device"):
         described = [(driver.dump_device_info(info["device_id"]), info) for info in found]
         # A machine with a GPU often has a software Vulkan driver too.
         description, info = sorted(described, key=lambda pair: "\ntype: cpu" in pair[0])[index]
-        features = (
-            hardware.cuda_features(index) if target == "cuda" else hardware.vulkan_features(description)
-        )
+        read_features = hardware.rocm_features if target == "rocm" else hardware.vulkan_features
+        features = hardware.cuda_features(index) if target == "cuda" else read_features(description)
         return Device(target, info["name"], driver.create_device(info), features, description)

@@ -1,6 +1,7 @@
 """Picks the build of a bundle that this machine can run, and trusts it only after a right answer."""
 
 import hashlib
+import warnings
 from collections.abc import Sequence
 
 from quiree.runtime import files, trees
@@ -10,11 +11,15 @@ from quiree.runtime.devices import DRIVERS, Device, Request, open_device
 from quiree.runtime.errors import CheckError, TargetError
 from quiree.runtime.manifest import Build
 from quiree.runtime.module import Module
+from quiree.runtime.tpu import module_on, tpu_for
 
 
 def device_for(variant: str, requires: Sequence[str], index: int = 0) -> Device:
     """Raises a `TargetError` that says why, where the variant can't run here."""
-    device = open_device(variant.partition(":")[0], index)
+    target = variant.partition(":")[0]
+    if target == "tpu" and (tpu := tpu_for(variant, index)):
+        return tpu
+    device = open_device(target, index)
     missing = [feature for feature in requires if feature not in device.features]
     if missing:
         raise TargetError(f"{variant} needs {', '.join(missing)}, which this {device.name} lacks")
@@ -34,7 +39,7 @@ def builds_for(bundle: Bundle, request: Request) -> list[Build]:
 
 
 def open_build(bundle: Bundle, build: Build, device: Device) -> Module:
-    return Module(bundle.manifest, build, bundle.read(build.file), device, bundle.weights)
+    return module_on(device, bundle.manifest, build, bundle.read, bundle.weights)
 
 
 def load(path: files.PathLike, target: str | None = None) -> Module:
@@ -48,7 +53,7 @@ def load(path: files.PathLike, target: str | None = None) -> Module:
         except TargetError as error:
             reasons.append(str(error))
             continue
-        if not usable[-1][1].is_software:
+        if not (usable[-1][1].is_software or usable[-1][1].emulated):
             break
     if not usable:
         remedy = bundle.rebuild_command("cpu")
@@ -56,7 +61,9 @@ def load(path: files.PathLike, target: str | None = None) -> Module:
             f"can't run {bundle.folder} here: {'; '.join(dict.fromkeys(reasons))}. "
             f"To build it for this CPU: {remedy}"
         )
-    build, device = min(usable, key=lambda pair: pair[1].is_software)
+    build, device = min(usable, key=lambda pair: (pair[1].emulated, pair[1].is_software))
+    if device.emulated:
+        warnings.warn(f"JAX sees no TPU, so {build.variant} is emulated on the CPU, slowly", stacklevel=2)
     module = open_build(bundle, build, device)
     _check_once(bundle, build, device, module)
     return module

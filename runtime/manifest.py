@@ -97,6 +97,8 @@ class Build(Struct, frozen=True):
     choices: dict[str, tuple[Choice, ...]]
     layout: str | None = None
     packers: tuple[Packer, ...] = ()
+    # For a TPU, the file of each function's `jax.export` artifact. The VMFB then emulates them on the CPU.
+    exports: dict[str, str] = {}
 
     @property
     def target(self) -> str:

@@ -37,6 +37,8 @@ class Row(msgspec.Struct, frozen=True):
     worst: Element | None = None
     # The NMSE from the first target that passed.
     between_targets: float | None = None
+    # The CPU stood in for the target's hardware.
+    emulated: bool = False
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -71,8 +73,8 @@ def check_bundle(
 ) -> Report:
     """With no `targets`, runs every build that can run here and lists the others."""
     names = select(list(bundle.manifest.entries), patterns)
-    report = Report([], {}, {})
-    opened = _open_builds(bundle, targets, report)
+    report, emulated = Report([], {}, {}), set[str]()
+    opened = _open_builds(bundle, targets, report, emulated)
     for done, name in enumerate(names):
         if progress:
             progress(name, done, len(names))
@@ -86,11 +88,12 @@ def check_bundle(
                     report.rows.append(_judge(name, variant, outcome, baselines))
             except TargetError as error:
                 report.rows.append(Row(name, variant, "fail", str(error)))
+    report.rows[:] = [msgspec.structs.replace(row, emulated=row.target in emulated) for row in report.rows]
     return report
 
 
 def _open_builds(
-    bundle: Bundle, targets: Sequence[str], report: Report
+    bundle: Bundle, targets: Sequence[str], report: Report, emulated: set[str]
 ) -> dict[str, Module | tuple[Status, str]]:
     opened: dict[str, Module | tuple[Status, str]] = {}
     for target in list[str | None](targets) or [None]:
@@ -104,7 +107,8 @@ def _open_builds(
         reasons = []
         for build in builds:
             label = f"{build.variant}://{request.index}" if request and request.index else build.variant
-            bundle.verified(build.file)
+            for file in (build.file, *build.exports.values()):
+                bundle.verified(file)
             try:
                 device = device_for(build.variant, build.requires, request.index if request else 0)
             except TargetError as error:
@@ -112,6 +116,7 @@ def _open_builds(
                 reasons.append(str(error))
                 continue
             report.devices[label] = device.name
+            emulated.update([label] if device.emulated else [])
             try:
                 opened[label] = open_build(bundle, build, device)
             except TargetError as error:

@@ -6,11 +6,13 @@ from quiree.runtime.devices import Device, Request
 from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
 from quiree.runtime.hardware import cpu_features
 from quiree.runtime.loading import device_for
-from quiree.targets import cpu, cuda, vulkan
+from quiree.targets import cpu, cuda, metal, rocm, tpu, vulkan
 from quiree.targets.variant import Variant
 
 # Within a target, the fastest comes first.
-VARIANTS: dict[str, Variant] = {v.name: v for v in (*cpu.VARIANTS, *vulkan.VARIANTS, *cuda.VARIANTS)}
+VARIANTS: dict[str, Variant] = {
+    variant.name: variant for target in (cpu, vulkan, cuda, tpu, metal, rocm) for variant in target.VARIANTS
+}
 
 
 def _defaults(target: str) -> list[Variant]:

@@ -13,13 +13,14 @@ from quiree.runtime.quantized import AffineWeight, QuantizedKV
 
 __all__ = [
     "AffineWeight", "ArgumentError", "BundleError", "CheckError", "CompileError", "DeviceArray", "Error",
-    "Module", "QuantizedKV", "TargetError", "compile", "example", "jit", "load",
+    "Module", "QuantizedKV", "TargetError", "compile", "example", "export_tpu", "jit", "load",
     "open_checkpoint", "ops", "quantize_affine",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
     from quiree import ops
     from quiree.compiler.api import compile, jit
+    from quiree.compiler.exporting import export_tpu
     from quiree.compiler.user_files import example
 else:
 
@@ -29,6 +30,8 @@ else:
             return importlib.import_module("quiree.ops")
         if name in ("compile", "jit"):
             return getattr(importlib.import_module("quiree.compiler.api"), name)
+        if name == "export_tpu":
+            return importlib.import_module("quiree.compiler.exporting").export_tpu
         if name == "example":
             return importlib.import_module("quiree.compiler.user_files").example
         raise AttributeError(f"module 'quiree' has no attribute {name!r}")

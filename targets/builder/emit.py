@@ -12,7 +12,7 @@ from iree.compiler import ir
 from quiree.runtime.dtypes import BF16, BOOL, F16, F32, DType
 
 # "cpu" has vectors. The others have threads, and each lane of a value is a scalar of its own.
-Backend = Literal["cpu", "spirv", "llvmgpu"]
+Backend = Literal["cpu", "spirv", "llvmgpu", "rocdl"]
 
 # Positions in buffers and loop counters: MLIR's `index`, which is 32 bits wide under SPIR-V.
 INDEX: DType = np.dtype(np.int64)

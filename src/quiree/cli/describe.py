@@ -26,7 +26,7 @@ def targets(json: Json = False) -> None:
     rows: list[dict[str, Any]] = []
     for name, requires in requirements.items():
         try:
-            device, reason = device_for(name, requires).name, None
+            device, reason = device_for(name, requires), None
         except TargetError as error:
             device, reason = None, str(error)
         rows.append(
@@ -34,7 +34,8 @@ def targets(json: Json = False) -> None:
                 "target": name,
                 "compiles": not no_compiler,
                 "runs": not reason,
-                "device": device,
+                "device": device and device.name,
+                "emulated": bool(device and device.emulated),
                 "reason": reason,
             }
         )
@@ -110,7 +111,13 @@ def inspect(
         }
     if json:
         needs = [
-            {"target": build.variant, "file": build.file, "requires": build.requires} for build in builds
+            {
+                "target": build.variant,
+                "file": build.file,
+                "requires": build.requires,
+                "exports": build.exports,
+            }
+            for build in builds
         ]
         print_json({"format": manifest.format, "iree": manifest.iree, "builds": needs, "entries": entries})
         return
@@ -119,6 +126,9 @@ def inspect(
         ["target", "file", "needs"],
         [[build.variant, build.file, " ".join(build.requires)] for build in builds],
     )
+    if any(build.exports for build in builds):
+        say("\nA tpu build's VMFB is emulated, on a CPU with those needs. A TPU runs its .jaxexport files,")
+        say("which were not run on TPU hardware unless `quiree parity` has passed on one.")
     for name, described in entries.items():
         say(f"\n{name}{described['signature']}")
         if described["guards"]:

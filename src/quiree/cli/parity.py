@@ -77,13 +77,13 @@ def _print_matrix(report: Report, by_op: bool) -> None:
 
 def _cell(rows: Sequence[Row]) -> Text:
     """A pass shows the worst NMSE."""
-    statuses = {row.status for row in rows}
+    statuses, flag = {row.status for row in rows}, " emulated" * any(row.emulated for row in rows)
     if "fail" in statuses:
-        return Text("FAIL", "bold red")
-    if "not run" in statuses:
+        return Text(f"FAIL{flag}", "bold red")
+    if "pass" not in statuses:
         return Text("not run", "yellow")
     worst = max(row.nmse or 0 for row in rows)
-    return Text(f"pass {worst:.0e}" if worst else "pass exact", "green")
+    return Text((f"pass {worst:.0e}" if worst else "pass exact") + flag, "green")
 
 
 def _print_failures(report: Report, bundle: Path | None) -> None:
@@ -102,9 +102,13 @@ def _print_summary(report: Report) -> None:
     say()
     for target in dict.fromkeys(row.target for row in report.rows):
         rows = [row for row in report.rows if row.target == target]
-        if rows[0].status == "not run":
+        left = [row for row in rows if row.status == "not run"]
+        if len(left) == len(rows):
             say(f"{target}: not run; {rows[0].reason}")
         else:
             failed = {row.entry for row in rows if row.status == "fail"}
-            passed = {row.entry for row in rows} - failed
-            say(f"{target}: {len(passed)} passed and {len(failed)} failed, on {report.devices[target]}")
+            passed = {row.entry for row in rows if row.status == "pass"} - failed
+            others = f"; {len(left)} not run: {left[0].reason}" if left else ""
+            say(
+                f"{target}: {len(passed)} passed and {len(failed)} failed, on {report.devices[target]}{others}"
+            )
