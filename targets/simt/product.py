@@ -73,7 +73,7 @@ class Operands:
 
 @dataclass(frozen=True)
 class Product:
-    """`result = epilogue(prologue(x) @ weight.T for weight in weights)`. The weights share N and K."""
+    """`result = epilogue(prologue(x) @ weight.T for weight in weights)`. One weight, or two of one shape."""
 
     x: Matrix
     weights: Sequence[Matrix]
@@ -112,13 +112,18 @@ class Product:
         """Runs `body(operands, first_row, first_column)` on each live `block` of the result."""
         (rows, columns), choice = block, self.choice
         row_blocks = -(-self.rows // rows)
-        parts = (self.x, self.prologue, self.epilogue, *self.weights)
+        groups = [
+            self.x.arrays,
+            self.prologue.arrays,
+            self.epilogue.arrays,
+            *(w.arrays for w in self.weights),
+        ]
 
         def workgroup(
             number: b.Value, live: b.Buffer | None, indices: b.Buffer | None, *rest: b.Buffer
         ) -> None:
             remaining = iter(rest)
-            x, before, after, *weights = ([next(remaining) for _ in part.arrays] for part in parts)
+            x, before, after, *weights = ([next(remaining) for _ in group] for group in groups)
             (result,) = remaining
 
             def matrix_start(product: b.Index) -> b.Index:
@@ -140,6 +145,6 @@ class Product:
                 ]
                 body(Operands(read_x, readers, matrix_start, store, live_rows), first_row, first_column)
 
-        inputs = [site.live, choice.indices, *(array for part in parts for array in part.arrays)]
+        inputs = [site.live, choice.indices, *(array for group in groups for array in group)]
         count = row_blocks * -(-self.n // columns)
         return launch_workgroups(site, name, count, threads, workgroup, inputs, self.result)
