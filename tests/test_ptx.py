@@ -1,0 +1,113 @@
+"""What can be known of the CUDA kernels without a GPU: that NVIDIA's assembler takes them, and how well."""
+
+import re
+import subprocess
+from importlib import metadata
+
+import jax
+import pytest
+
+import quiree
+from quiree import ops
+from quiree.compiler import entries
+from quiree.compiler.building import build_all
+from quiree.compiler.tracing import trace
+from quiree.runtime.dtypes import BF16, F32, I8, U32
+from quiree.targets.catalog import resolve
+from requirements import require
+
+ARCHITECTURES = "sm_80", "sm_90"
+# The up and down projections of Llama 3 8B, as (N, K).
+UP, DOWN = (14336, 4096), (4096, 14336)
+
+
+@pytest.fixture(scope="module")
+def ptxas():
+    try:
+        return metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    except metadata.PackageNotFoundError:
+        require("ptxas", "NVIDIA's assembler is missing; install quiree[ptx]")
+
+
+def compile_kernels(programs, folder):
+    """The PTX files, and the names of the tuned kernels that were chosen."""
+    numbered = {f"entry{number}": program for number, program in enumerate(programs)}
+    (built,) = build_all(numbered, resolve("cuda:sm_80"), keep_ir=folder)
+    choices = [choice for chosen in built.build.choices.values() for choice in chosen]
+    return sorted(folder.rglob("*.ptx")), {name for choice in choices for name in choice.kernels}
+
+
+def assert_assembles_in_registers(ptxas, files, kernels, architecture, folder):
+    reports = {}
+    for file in files:
+        command = [
+            ptxas,
+            "--verbose",
+            f"--gpu-name={architecture}",
+            file,
+            "--output-file",
+            folder / "out.cubin",
+        ]
+        finished = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert finished.returncode == 0, finished.stderr
+        reports.update(re.findall(r"Function properties for (\w+)\s+(.*)", finished.stderr))
+    # A tuned kernel's symbol is its name and a hash. The others are IREE's own.
+    ours = {symbol: report for symbol, report in reports.items() if symbol.rpartition("_")[0] in kernels}
+    assert {symbol.rpartition("_")[0] for symbol in ours} == kernels
+    clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+    assert {symbol: report for symbol, report in ours.items() if report != clean} == {}
+
+
+@pytest.fixture(scope="module")
+def builtin_kernels(ptxas, tmp_path_factory):
+    (variant,), cases = resolve("cuda:sm_80"), entries.builtin_cases(False).values()
+    programs = [entries.from_op(op, case).program for op, case in cases if variant.kernels(op.name)]
+    return compile_kernels(programs, tmp_path_factory.mktemp("builtin"))
+
+
+@pytest.fixture(scope="module")
+def large_kernels(tmp_path_factory):
+    shaped = jax.ShapeDtypeStruct
+
+    def affine(n, k):
+        terms = shaped((n, k // 64), BF16)
+        return quiree.AffineWeight(shaped((n, k // 8), U32), terms, terms)
+
+    def w8a8(x, weight):
+        return ops.quantized_matmul(x, *weight, x_q_dtype="int8")
+
+    calls = [(ops.affine_linear, 1, DOWN[1], affine(*DOWN)), (ops.affine_linear, 16, UP[1], affine(*UP))]
+    for tokens in (1, 2048):
+        calls += [
+            (ops.affine_linear, tokens, UP[1], affine(*UP)),
+            (ops.linear, tokens, UP[1], shaped(UP, BF16)),
+            (w8a8, tokens, DOWN[1], (shaped(DOWN, I8), shaped(DOWN[:1], F32))),
+        ]
+    programs = [
+        trace("linear", function, {"x": shaped((tokens, k), BF16), "weight": weight})
+        for function, tokens, k, weight in calls
+    ]
+    return compile_kernels(programs, tmp_path_factory.mktemp("large"))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_builtin_cases_assemble_without_spills(ptxas, builtin_kernels, architecture, tmp_path):
+    files, kernels = builtin_kernels
+    assert {"matvec", "tiled_matmul"} <= kernels
+    assert_assembles_in_registers(ptxas, files, kernels, architecture, tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_large_linears_assemble_without_spills(ptxas, large_kernels, architecture, tmp_path):
+    assert_assembles_in_registers(ptxas, *large_kernels, architecture, tmp_path)
+
+
+def test_large_linears_load_16_bytes_and_never_divide(large_kernels):
+    texts = [body for file in large_kernels[0] for body in file.read_text().split(".entry ")[1:]]
+    matmuls = [text for text in texts if text.startswith(("matvec", "tiled_matmul"))]
+    assert len(matmuls) == 8
+    for text in matmuls:
+        assert re.search(r"ld\.global\.nc\.(v4\.b32|v2\.b64)", text)
+        assert not re.search(r"\b(div|rem)\.", text)
+        # Only finished int32 sums are converted, as conversions are slow.
+        assert "dp4a" in text or not re.search(r"cvt\.rn\.f32\.[su]", text)
