@@ -29,7 +29,7 @@ def from_layers(
     parameters: Mapping[str, Any],
     progress: Progress | None = None,
 ) -> list[Source]:
-    """An entry takes x, and for a bank of experts a matrix index. x has the weights' float dtype by default."""
+    """An entry takes x, by default in the weights' float dtype, and for a bank of experts, an index."""
     for key in parameters:
         if key not in _DEFAULTS:
             raise unknown_name("parameter", key, _DEFAULTS)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from quiree.compiler import stablehlo
+from quiree.compiler.fusion import fuse
 from quiree.compiler.linking import Linker
 from quiree.compiler.repairs import repair
 from quiree.compiler.selection import Selection, is_affine, packed_tensor, specs_of
@@ -34,6 +35,7 @@ def lower(programs: Mapping[str, Program], variant: Variant, keep: KeepStage) ->
         ):
             with stablehlo.editing(text) as editor:
                 keep(f"{symbol}.1-traced.mlir", editor.module.__str__)
+                fuse(editor)
                 selection = Selection(editor, variant, signature, bucket)
                 selection.choose()
                 editor.inline()

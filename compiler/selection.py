@@ -80,6 +80,10 @@ class Selection:
                     self._replace(operation)
                 elif operation.name in _ELEMENTWISE and self._token_rows.intersection(operation.operands):
                     self._token_rows.add(operation.result)
+                elif operation.name == "stablehlo.reshape" and operation.operands[0] in self._token_rows:
+                    self._token_rows.update(
+                        v for v in operation.results if v.type.shape[:1] == [self._bucket]
+                    )
             # Inlining replaces the results of calls, so what was known of them goes.
             self._token_rows.intersection_update(self._editor.body.arguments)
             self._packed.clear()
@@ -102,8 +106,9 @@ class Selection:
                         "func.call", types, list(operation.operands), {"callee": callee}
                     ).results
                 )
+        follows = use is not None and use.op.first_operand_has_rows and use.values[0] in self._token_rows
         replace(operation, results)
-        self._token_rows.update(results if in_rows else ())
+        self._token_rows.update(results if in_rows or follows else ())
 
     def _try_kernels(self, use: Use, in_rows: bool) -> list[Any] | None:
         live = [self._live] if in_rows and self._bucket > 1 else []

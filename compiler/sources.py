@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from quiree.compiler import entries
-from quiree.compiler.bundling import sources_in
+from quiree.compiler.bundling import ModelParts, model_in, sources_in
 from quiree.compiler.entries import Source, parse_list
 from quiree.compiler.layers import from_layers
+from quiree.compiler.models import from_model
 from quiree.compiler.user_files import from_file
 from quiree.ops.op import OPS
 from quiree.runtime import bundle, files
@@ -25,6 +26,7 @@ class Job:
     sources: list[Source]
     # Those that the source names itself. The command line's take their place.
     targets: Sequence[str] = field(default_factory=list)
+    model: ModelParts | None = None
 
 
 def read_source(
@@ -44,14 +46,17 @@ def read_source(
         )
     if is_bundle:
         old = bundle.Bundle(path, to_rebuild=True)
-        return Job(sources_in(old), [build.variant for build in old.manifest.builds])
+        return Job(sources_in(old), [build.variant for build in old.manifest.builds], model_in(old))
     if is_spec:
         return _spec_file(path, progress)
     if not path.exists() and "/" not in source:
         raise ArgumentError(
             f"there is no file or folder {source}, and it is an {unknown_name('op', source, sorted(OPS))}"
         )
-    return Job(_model(source, parameters, progress))
+    if "layers" in parameters:
+        return Job(_model(source, parameters, progress))
+    sources, model = from_model(source, parameters, progress)
+    return Job(sources, model=model)
 
 
 def _function(folder: Path, text: str, parameters: Mapping[str, Any], name: str | None = None) -> Source:
@@ -64,7 +69,10 @@ def _function(folder: Path, text: str, parameters: Mapping[str, Any], name: str 
 def _model(model: str, parameters: Mapping[str, Any], progress: Progress | None) -> list[Source]:
     checkpoint, others = open_checkpoint(model), dict(parameters)
     if "layers" not in others:
-        raise ArgumentError(f"say which projections of {model} to compile, as in --layers 'model.layers.0.*'")
+        raise ArgumentError(
+            f'say which projections of {model} to compile, as in layers = "model.layers.0.*"; '
+            "a whole model is a bundle of its own, from `quiree compile MODEL`"
+        )
     patterns = [str(pattern) for pattern in parse_list(others.pop("layers"))]
     return from_layers(checkpoint, patterns, others, progress)
 
@@ -99,7 +107,7 @@ def _spec_entry(folder: Path, name: str, table: dict[str, Any]) -> list[Source]:
     kinds = [kind for kind in _KINDS if kind in table]
     if len(kinds) != 1 or not isinstance(table[kinds[0]], str):
         raise ArgumentError(
-            f"entry {name!r} has the keys {', '.join(table) or 'none'}; it needs one of op, function or model, "
+            f"entry {name!r} has the keys {', '.join(table) or 'none'}; it needs op, function or model, "
             'as a string. A name with dots goes in quotes, as in [entries."a.b"]'
         )
     parameters = dict(table)

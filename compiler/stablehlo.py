@@ -111,6 +111,13 @@ class Editor:
         passmanager.PassManager.parse(pipeline).run(self.module.operation)
         self._spliced.clear()
 
+    def drop_unused(self) -> None:
+        """MLIR would keep a composite, not knowing that an op has no other effect."""
+        for operation in reversed(self.operations()):
+            is_pure = operation.name.startswith("stablehlo.") and operation.name != "stablehlo.custom_call"
+            if is_pure and operation.results and not any(list(result.uses) for result in operation.results):
+                operation.erase()
+
     def operations(self, *names: str, within: str = "main") -> list[Any]:
         """The operations of a function with any of these names, or all of them, in order."""
         found: list[Any] = []

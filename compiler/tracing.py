@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from quiree.compiler import stablehlo
+from quiree.compiler.one_device import refuse_sharding
 from quiree.compiler.stablehlo import Editor, Use, producer
 from quiree.ops.draw import check_size
 from quiree.runtime import trees
@@ -74,10 +75,8 @@ def trace(
         raise ArgumentError(f"there are {len(sizes)} buckets; the limit is {MAX_BUCKETS}")
     donated = _positions("donate", donate, len(arguments))
     in_rows = _positions("rows", rows, len(arguments)) if sizes else set()
-    if donated and sizes:
-        raise ArgumentError(
-            "donate and buckets can't be combined: a call that is split would update in parts"
-        )
+    if donated & in_rows:
+        raise ArgumentError("an argument whose rows are in buckets can't be donated")
 
     texts, results = [], []
     for bucket in sizes or (None,):
@@ -87,12 +86,7 @@ def trace(
         ]
         text, result = _lower(function, specs)
         texts.append(text)
-        results.append(_check_result(trees.describe(result, "the result"), bucket))
-    if sizes and len({str([t.with_rows(1) for t in trees.tensors(result)]) for result in results}) > 1:
-        raise ArgumentError(
-            "only a result's first axis may change with the bucket, but they are "
-            + ", ".join(map(trees.show, results))
-        )
+        results.append(trees.describe(result, "the result"))
 
     parameters = tuple(
         Parameter(name, trees.describe(spec), at in donated, at in in_rows)
@@ -100,6 +94,7 @@ def trace(
     )
     with stablehlo.editing(texts[-1]) as editor:
         guards, aliases = _find_guards(editor), _find_aliases(editor, parameters)
+    _check_results(results, sizes, aliases)
     return Program(Signature(parameters, results[-1], sizes, guards, aliases), tuple(texts), label)
 
 
@@ -125,19 +120,24 @@ def _lower(function: Callable[..., Any], specs: list[Any]) -> tuple[str, Any]:
         return function(*arguments)
 
     with explaining("JAX can't trace the function"):
-        return stablehlo.lower(main, *specs)
+        text, result = stablehlo.lower(main, *specs)
+    return refuse_sharding(text), result
 
 
-def _check_result(result: trees.Tree, bucket: int | None) -> trees.Tree:
-    if not trees.tensors(result):
+def _check_results(results: Sequence[trees.Tree], buckets: Sequence[int], aliases: dict[int, int]) -> None:
+    largest = trees.tensors(results[-1])
+    if not largest:
         raise ArgumentError("the function returns no array")
-    for tensor in trees.tensors(result):
+    for tensor in largest:
         check_size("a result", tensor)
-        if bucket is not None and tensor.shape[:1] != (bucket,):
+    for bucket, result in zip(buckets, results, strict=False):
+        if trees.tensors(result) != [
+            t if at in aliases else t.with_rows(bucket) for at, t in enumerate(largest)
+        ]:
             raise ArgumentError(
-                f"a result is {tensor} in the bucket of {bucket}; its first axis must count the tokens"
+                f"the result is {trees.show(result)} in the bucket of {bucket}; each array's first axis, "
+                "and no other, must count the tokens, unless it is a donated argument updated in place"
             )
-    return result
 
 
 def _find_guards(editor: Editor) -> tuple[Guard, ...]:
@@ -180,6 +180,18 @@ def _origin(value: Any) -> Any | None:
         else:
             return None
         overwritten |= operation.name != "stablehlo.reshape"
-        if overwritten and len(list(value.uses)) > 1:
+        if overwritten and not _is_read_only_before(value, operation):
             return None
     return value
+
+
+def _is_read_only_before(value: Any, update: Any) -> bool:
+    """Whether all that is computed from `value` goes into `update`, as in `x.at[i].set(x[i] + 1)`."""
+    seen, pending = {update}, [value]
+    while pending:
+        for user in {use.owner.operation for use in pending.pop().uses} - seen:
+            if not len(user.results):
+                return False
+            seen.add(user)
+            pending += user.results
+    return True

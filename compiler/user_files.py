@@ -31,7 +31,7 @@ def example(*arguments: Any, **options: Any) -> Callable[[Any], Any]:
 
 
 def from_file(path: Path, attribute: str, parameters: Mapping[str, Any], name: str | None = None) -> Source:
-    """`parameters` gives shapes by argument name, and `buckets`, `rows` and `donate`. They override an example."""
+    """`parameters` has shapes by argument name, and `buckets`, `rows` or `donate`, over any example."""
     function = _load(path, attribute)
     arguments, marked = getattr(function, _EXAMPLE, ((), {}))
     positional = [

@@ -10,6 +10,7 @@ with needs_extra("compile", "quiree.ops"):
     from quiree.ops.elementwise import residual_add, silu_mul
     from quiree.ops.embedding import embedding_lookup
     from quiree.ops.experts import expert_gate, expert_reduce, gather_qmm
+    from quiree.ops.fused import gated_linear, linear_residual, norm_qkv
     from quiree.ops.kv_cache import kv_cache_append, kv_cache_update
     from quiree.ops.kv_quantization import (
         dequantize_kv_fp8_per_token,
@@ -22,7 +23,7 @@ with needs_extra("compile", "quiree.ops"):
     )
     from quiree.ops.layout import split_qkv, transpose_head_to_token
     from quiree.ops.norms import fused_add_rms_norm, rms_norm
-    from quiree.ops.rope import qk_norm_rope
+    from quiree.ops.rope import qk_norm_rope, rope_qkv
     from quiree.ops.w8a8 import quantize_tensor, quantized_matmul
 
 __all__ = [
@@ -36,10 +37,13 @@ __all__ = [
     "expert_reduce",
     "flash_attention",
     "fused_add_rms_norm",
+    "gated_linear",
     "gather_qmm",
     "kv_cache_append",
     "kv_cache_update",
     "linear",
+    "linear_residual",
+    "norm_qkv",
     "qk_norm_rope",
     "quantize_kv_fp8_per_token",
     "quantize_kv_int4",
@@ -49,6 +53,7 @@ __all__ = [
     "ragged_paged_attention",
     "residual_add",
     "rms_norm",
+    "rope_qkv",
     "silu_mul",
     "split_qkv",
     "to_fp8",

@@ -108,12 +108,15 @@ def _gather_definition(x: jax.Array, weight: AffineWeight, experts: jax.Array) -
     return _project(x, weight, experts).astype(jnp.promote_types(x.dtype, weight.scales.dtype))
 
 
+def activate(gates: jax.Array, activation: str) -> jax.Array:
+    active: jax.Array = jax.nn.silu(gates) if activation == "silu" else jax.nn.gelu(gates, approximate=True)
+    return active
+
+
 def _gate_definition(
     x: jax.Array, gate: AffineWeight, up: AffineWeight, experts: jax.Array, *, activation: str
 ) -> jax.Array:
-    gates = _project(x, gate, experts)
-    active = jax.nn.silu(gates) if activation == "silu" else jax.nn.gelu(gates, approximate=True)
-    return (active * _project(x, up, experts)).astype(x.dtype)
+    return (activate(_project(x, gate, experts), activation) * _project(x, up, experts)).astype(x.dtype)
 
 
 def _reduce_definition(h: jax.Array, down: AffineWeight, experts: jax.Array, routes: jax.Array) -> jax.Array:
@@ -142,11 +145,13 @@ def _gather_reference(x: HostArray, weight: AffineWeight, experts: HostArray) ->
 def _gate_reference(
     x: HostArray, gate: AffineWeight, up: AffineWeight, experts: HostArray, *, activation: str = "silu"
 ) -> HostArray:
-    v = _gather_reference(x, gate, experts)
+    gates, ups = (_gather_reference(x, weight, experts) for weight in (gate, up))
+    return np.asarray(reference_activation(gates, activation) * ups)
+
+
+def reference_activation(v: HostArray, activation: str) -> HostArray:
     gelu = 0.5 * v * (1 + np.tanh(np.sqrt(2 / np.pi) * (v + 0.044715 * v**3)))
-    return np.asarray(
-        (reference_silu(v) if activation == "silu" else gelu) * _gather_reference(x, up, experts)
-    )
+    return np.asarray(reference_silu(v) if activation == "silu" else gelu)
 
 
 def _reduce_reference(h: HostArray, down: AffineWeight, experts: HostArray, routes: HostArray) -> HostArray:

@@ -68,6 +68,8 @@ class Op:
     guards: Callable[..., Sequence[Guard]] = lambda *operands, **options: ()
     # Operands whose first axis, like that of every result, counts rows that do not affect each other.
     rows: tuple[int, ...] = ()
+    # Rows affect each other, but row t of the result still belongs to row t of the first operand.
+    first_operand_has_rows: bool = False
     # The operand that each result replaces in place.
     updates: tuple[int, ...] = ()
 

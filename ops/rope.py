@@ -9,11 +9,11 @@ import numpy as np
 from quiree.ops.draw import Draw, in_every_dtype
 from quiree.ops.norms import DEFAULT_EPS, check_norm, normalize, reference_norm
 from quiree.ops.op import Example, Guard, Op
-from quiree.ops.options import scalar_operand
+from quiree.ops.options import check_indices, scalar_operand
 from quiree.runtime.checks import check_choice, check_dtype, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import ArgumentError, about
-from quiree.runtime.guards import span_within
+from quiree.runtime.guards import indices_below, span_within
 
 MODES = TRANSPOSE, NORM_AND_HALVES, HALVES, NEIGHBOURS = range(4)
 
@@ -45,6 +45,41 @@ def qk_norm_rope(
     return result
 
 
+def rope_qkv(
+    q: Any,
+    k: Any,
+    v: Any,
+    cos: Any,
+    sin: Any,
+    positions: Any,
+    q_norm: Any = None,
+    k_norm: Any = None,
+    *,
+    eps: float = DEFAULT_EPS,
+) -> tuple[jax.Array, jax.Array]:
+    """Rotates the pairs (i, i + D / 2) of q and k, and interleaves k with v as a paged cache holds them.
+
+    q: [T, H, D].  k, v: [T, Hkv, D], in q's dtype.  cos, sin: [P, D / 2].
+    Results: like q, and [T, 2 * Hkv, D].
+    q_norm, k_norm: [D], or both None. With them, each head first goes through `rms_norm`.
+    positions: int32 [T] in [0, P). One computed on the device is clamped to that.
+    """
+    with about("rope_qkv"):
+        tokens, heads, dim = check_shape("q", q, "T", "H", "D")
+        _, kv_heads, _ = check_shape("k", k, tokens, "Hkv", dim, why=f"for q of shape {q.shape}")
+        check_shape("v", v, *k.shape, why="like k")
+        check_dtype("v", v, check_dtype("k", k, check_dtype("q", q, *FLOATS)))
+        if heads % kv_heads:
+            raise ArgumentError(f"q has {heads} heads; expected a multiple of k's {kv_heads}")
+        _check_tables(cos, sin, 1, dim)
+        check_indices("positions", positions, tokens)
+        if (q_norm is None) != (k_norm is None):
+            raise ArgumentError("only one of q_norm and k_norm was given; give both or neither")
+        eps = 0.0 if q_norm is None else max(check_norm(q, q_norm, eps), check_norm(k, k_norm, eps))
+    rotated, new_kv = ROPE_QKV(q, k, v, cos, sin, positions, q_norm, k_norm, eps=eps)
+    return rotated, new_kv
+
+
 def _check_tables(cos: Any, sin: Any, tokens: int, dim: int) -> None:
     if dim % 2:
         raise ArgumentError(f"x has D={dim}; expected an even head size, since pairs are rotated")
@@ -68,13 +103,52 @@ def _definition(
     heads = x.swapaxes(0, 1)
     if mode == TRANSPOSE:
         return heads
-    values = normalize(heads, weight, eps) if mode == NORM_AND_HALVES else heads.astype(jnp.float32)
     last = len(cos) - 1  # The offset is capped first, so that the sum can't overflow.
     rows = jnp.clip(jnp.minimum(pos_offset, last) + jnp.arange(len(x), dtype=jnp.int32), 0, last)
-    cos, sin = cos[rows].astype(jnp.float32), sin[rows].astype(jnp.float32)
-    pair_shape, axis = ((-1, 2), -1) if mode == NEIGHBOURS else ((2, -1), -2)
-    a, b = jnp.unstack(values.reshape(*heads.shape[:2], *pair_shape), axis=axis)
-    return jnp.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(heads.shape).astype(x.dtype)
+    return _rotate(heads, weight, cos[rows], sin[rows], eps, neighbours=mode == NEIGHBOURS)
+
+
+def _rotate(
+    x: jax.Array,
+    weight: jax.Array | None,
+    cos: jax.Array,
+    sin: jax.Array,
+    eps: float,
+    neighbours: bool = False,
+) -> jax.Array:
+    values = x.astype(jnp.float32) if weight is None else normalize(x, weight, eps)
+    cos, sin = cos.astype(jnp.float32), sin.astype(jnp.float32)
+    pair_shape, axis = ((-1, 2), -1) if neighbours else ((2, -1), -2)
+    a, b = jnp.unstack(values.reshape(*x.shape[:2], *pair_shape), axis=axis)
+    return jnp.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(x.shape).astype(x.dtype)
+
+
+def _qkv_definition(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    positions: jax.Array,
+    q_norm: Any,
+    k_norm: Any,
+    *,
+    eps: float,
+) -> tuple[jax.Array, jax.Array]:
+    rows = jnp.clip(positions, 0, len(cos) - 1)
+    q, k = (
+        _rotate(x, norm, cos[rows][:, None], sin[rows][:, None], eps)
+        for x, norm in ((q, q_norm), (k, k_norm))
+    )
+    return q, jnp.stack([k, v], 2).reshape(len(k), -1, k.shape[-1])
+
+
+def _qkv_guards(
+    q: Any, k: Any, v: Any, cos: Any, sin: Any, positions: Any, *norms: Any, **options: Any
+) -> list[Guard]:
+    return [
+        Guard(indices_below, (positions,), {"name": "positions", "count": cos.shape[0], "of": "rows in cos"})
+    ]
 
 
 def _guards(x: Any, weight: Any, cos: Any, sin: Any, pos_offset: Any, **options: Any) -> list[Guard]:
@@ -110,6 +184,51 @@ def _reference(
     return values.transpose(1, 0, 2).copy()
 
 
+def _qkv_reference(
+    q: HostArray,
+    k: HostArray,
+    v: HostArray,
+    cos: HostArray,
+    sin: HostArray,
+    positions: HostArray,
+    q_norm: Any = None,
+    k_norm: Any = None,
+    *,
+    eps: float = DEFAULT_EPS,
+) -> tuple[HostArray, HostArray]:
+    mode, new_kv = HALVES if q_norm is None else NORM_AND_HALVES, np.repeat(v.astype(np.float64), 2, axis=1)
+    rotated, new_kv[:, ::2] = (
+        _reference(x, norm, cos[positions], sin[positions], mode=mode, eps=eps).transpose(1, 0, 2)
+        for x, norm in ((q, q_norm), (k, k_norm))
+    )
+    return rotated, new_kv
+
+
+def _tables(positions: int, head_dim: int, theta: float) -> list[HostArray]:
+    angles = np.outer(np.arange(positions), theta ** (-np.arange(0, head_dim, 2) / head_dim))
+    return [wave(angles).astype(np.float32) for wave in (np.cos, np.sin)]
+
+
+def _qkv_example(
+    draw: Draw,
+    *,
+    tokens: int = 1,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    positions: int = 64,
+    norm: bool = False,
+    dtype: str = "bf16",
+) -> Example:
+    counts = {"q": heads, "k": kv_heads, "v": kv_heads}
+    arrays = {name: draw.uniform((tokens, count, head_dim), dtype, -2, 2) for name, count in counts.items()}
+    arrays |= dict(zip(("cos", "sin"), _tables(positions, head_dim, 10000.0), strict=True))
+    arrays["positions"] = draw.uniform([tokens], "int32", 0, positions)
+    return Example(
+        arrays | {name: draw.uniform([head_dim], dtype, 0.5, 1.5) for name in ("q_norm", "k_norm") if norm}
+    )
+
+
 def _example(
     draw: Draw,
     *,
@@ -126,9 +245,8 @@ def _example(
     """The tables have `positions` rows; by default, just enough."""
     x = draw.uniform((tokens, heads, head_dim), dtype, -2, 2)
     weight = draw.uniform((head_dim,), dtype, 0.5, 1.5) if mode == NORM_AND_HALVES else None
-    frequencies = theta ** (-np.arange(0, head_dim, 2) / head_dim)
-    angles = np.outer(np.arange(pos_offset + tokens if positions is None else positions), frequencies)
-    cos, sin = (None if mode == TRANSPOSE else wave(angles).astype(np.float32) for wave in (np.cos, np.sin))
+    rows = pos_offset + tokens if positions is None else positions
+    cos, sin = (None, None) if mode == TRANSPOSE else _tables(rows, head_dim, theta)
     arrays = {"x": x, "weight": weight, "cos": cos, "sin": sin, "pos_offset": np.int32(pos_offset)}
     return Example(arrays, {"mode": mode, "eps": eps})
 
@@ -152,4 +270,18 @@ QK_NORM_ROPE = Op(
         {"tokens": 1, "heads": 9, "head_dim": 64, "mode": 2, "pos_offset": 100},
         {"tokens": 7, "heads": 2, "head_dim": 42, "mode": 2, "pos_offset": 3, "dtype": "f16"},
     ],
+)
+
+ROPE_QKV = Op(
+    function=rope_qkv,
+    definition=_qkv_definition,
+    reference=_qkv_reference,
+    example=_qkv_example,
+    guards=_qkv_guards,
+    rows=(0, 1, 2, 5),
+    cases=[{"tokens": 3, "heads": 6, "kv_heads": 2, "head_dim": 32, "norm": True}],
+    more_cases=in_every_dtype(
+        {"tokens": 20, "heads": 9, "kv_heads": 3, "head_dim": 64},
+        {"heads": 1, "kv_heads": 1, "head_dim": 42, "norm": True},
+    ),
 )

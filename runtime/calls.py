@@ -104,7 +104,10 @@ class Program:
                     t.with_rows(bucket) if self.is_rows[at] else t
                     for t, (at, _) in zip(inputs, self.sources, strict=True)
                 ],
-                [slot.tensor.with_rows(bucket) if bucket else slot.tensor for slot in self.results],
+                [
+                    slot.tensor.with_rows(bucket) if bucket and at not in signature.aliases else slot.tensor
+                    for at, slot in enumerate(self.results)
+                ],
             )
             for symbol, bucket in zip(signature.symbols(name), signature.buckets or (0,), strict=True)
         ]
@@ -253,6 +256,11 @@ class EntryPoint:
             for (tree, name), value in zip(self._parameters, positional + self._bound, strict=True):
                 arguments.flatten(tree, value, name, leaves)
             rows = self._accept(leaves)
+            if self._donated and rows and rows > self.signature.buckets[-1]:
+                limit = self.signature.buckets[-1]
+                raise ArgumentError(
+                    f"got {rows} tokens; an entry with donated arguments takes at most its bucket of {limit}"
+                )
             outs = None if out is None else self._accept_out(out, leaves, rows)
             if self._donated or outs:
                 self._check_writes(plan, leaves, outs or [])
@@ -301,10 +309,9 @@ class EntryPoint:
         arguments.flatten(self.signature.result, out, "out", found)
         for index, slot in enumerate(program.results):
             name = "out" if len(found) == 1 else f"leaf {index} of out"
-            value = found[index] = arguments.accept(
-                found[index], name, slot.tensor, rows or None, program.device
-            )
             donor = self.signature.aliases.get(index)
+            wanted = rows if rows and donor is None else None
+            value = found[index] = arguments.accept(found[index], name, slot.tensor, wanted, program.device)
             if donor is not None and (value is not leaves[donor] or type(value) is not DeviceArray):
                 raise ArgumentError(
                     f"{name} must be {program.names[donor]}, put on the device and updated in place"

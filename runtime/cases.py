@@ -23,6 +23,9 @@ class Outcome:
     output: str
     actual: HostArray
     verdict: Verdict
+    # Of a model's logits: the KL divergence from the right ones, and the share of rows with the same best.
+    kl: float | None = None
+    top1: float | None = None
 
 
 def token_counts(signature: Signature, quick: bool) -> list[int | None]:
@@ -32,7 +35,9 @@ def token_counts(signature: Signature, quick: bool) -> list[int | None]:
     *smaller, largest = signature.buckets
     if quick:
         return [1, *(bucket + 1 for bucket in smaller)]
-    return [*signature.buckets, largest + (max(smaller, default=0) + largest + 1) // 2]
+    partly = (max(smaller, default=0) + largest + 1) // 2
+    splits = not any(parameter.donated for parameter in signature.parameters)
+    return [*signature.buckets, largest * splits + partly]
 
 
 def _with_rows(array: HostArray, tokens: int | None, axis: int = 0) -> HostArray:

@@ -4,12 +4,12 @@ import jax
 
 from quiree.ops.norms import FUSED_ADD_RMS_NORM, RMS_NORM
 from quiree.targets import builder as b
-from quiree.targets.common.rows import Fold, Row, Team, Teams, like, row_count, sum_of_squares
+from quiree.targets.common.rows import Row, Team, Teams, like, row_count, sum_of_squares
 from quiree.targets.variant import Site, kernel
 
 
-def inverse_rms(squares: Fold, dim: int, eps: float) -> b.Value:
-    return 1.0 / b.sqrt(b.fma(squares.result(), 1 / dim, eps))
+def inverse_rms(squares: b.Value, dim: int, eps: float) -> b.Value:
+    return 1.0 / b.sqrt(b.fma(squares, 1 / dim, eps))
 
 
 @kernel(RMS_NORM)
@@ -18,7 +18,7 @@ def rms_norm(site: Site, x: jax.Array, weight: jax.Array, *, eps: float) -> jax.
         values, weights, normed, squares = team.row(x), Row(weight), team.output(result), sum_of_squares(team)
         for at in team.sweep():
             squares.take(values[at])
-        factor = inverse_rms(squares, team.width, eps)
+        factor = inverse_rms(squares.result(), team.width, eps)
         for at in team.sweep(prefetch=[values, normed]):
             normed[at] = values[at] * factor * weights[at]
 
@@ -36,7 +36,7 @@ def fused_add_rms_norm(
         for at in team.sweep(prefetch=[residual, total]):
             total[at] = residual[at] + x[at]
             squares.take(total[at])
-        factor = inverse_rms(squares, team.width, eps)
+        factor = inverse_rms(squares.result(), team.width, eps)
         for at in team.sweep(prefetch=[x, normed]):
             normed[at] = total[at] * factor * weights[at]
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 
-from quiree.ops.rope import NEIGHBOURS, QK_NORM_ROPE, TRANSPOSE
+from quiree.ops.rope import NEIGHBOURS, QK_NORM_ROPE, ROPE_QKV, TRANSPOSE
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.common.copies import swap_leading_axes
 from quiree.targets.common.norms import inverse_rms
-from quiree.targets.common.rows import Row, Team, Teams, sum_of_squares
+from quiree.targets.common.rows import Row, Team, Teams, like, sum_of_squares
 from quiree.targets.variant import Site, kernel
 
 
@@ -25,7 +25,7 @@ def _rotate_halves(
         squares = sum_of_squares(team)
         for at in team.sweep(2 * half):
             squares.take(x[at])
-        factor = inverse_rms(squares, 2 * half, eps)
+        factor = inverse_rms(squares.result(), 2 * half, eps)
     for at in team.sweep(prefetch=[x, x.after(half), result, result.after(half)]):
         first, second = x[at], x.after(half)[at]
         if weight is not None:
@@ -63,3 +63,39 @@ def qk_norm_rope(
     teams = Teams(site, tokens * heads, dim // 2, x.dtype, folds=weight is not None)
     result = Tensor.of((heads, tokens, dim), x.dtype)
     return teams.launch("qk_norm_rope", body, [weight, x, cos, sin, pos_offset], [result])[0]
+
+
+@kernel(ROPE_QKV)
+def rope_qkv(
+    site: Site,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cos: Any,
+    sin: Any,
+    positions: jax.Array,
+    q_norm: Any,
+    k_norm: Any,
+    *,
+    eps: float,
+) -> list[jax.Array]:
+    """A team takes one KV head of a token, and the query heads that read it."""
+    (tokens, kv_heads, dim), group, last = k.shape, q.shape[1] // k.shape[1], len(cos) - 1
+
+    def body(team: Team, q_norm: b.Buffer | None, k_norm: b.Buffer | None, *buffers: b.Buffer) -> None:
+        q, k, v, cos, sin, positions, rotated, new_kv = buffers
+        position = b.as_index(b.clamp(positions[team.index // kv_heads], 0, last))
+        tables = team.row(cos, position), team.row(sin, position)
+        for head in b.loop(group):
+            row = team.index * group + head
+            _rotate_halves(team, team.row(q, row, dim), team.row(rotated, row, dim), *tables, q_norm, eps)
+        _rotate_halves(
+            team, team.row(k, width=dim), team.row(new_kv, 2 * team.index, dim), *tables, k_norm, eps
+        )
+        values, copied = team.row(v, width=dim), team.row(new_kv, 2 * team.index + 1, dim)
+        for at in team.sweep():
+            copied[at], copied.after(dim // 2)[at] = values[at], values.after(dim // 2)[at]
+
+    teams = Teams(site, tokens * kv_heads, dim // 2, q.dtype, folds=q_norm is not None)
+    results = [like(q), Tensor.of((tokens, 2 * kv_heads, dim), q.dtype)]
+    return teams.launch("rope_qkv", body, [q_norm, k_norm, q, k, v, cos, sin, positions], results)

@@ -72,23 +72,40 @@ class AffineMatrix:
             weight.k, weight.group_size, INT8 if activations else FULL, self._dot.width
         )
         self._run = min(self._dot.longest_run(bits), self._digits.steps)
-        self.stream_columns, self.tile_columns = self._lanes, self.tiling.block_columns
+        self.lanes, self.tile_columns = self._lanes, self.tiling.block_columns
+        self.stream_columns = self._lanes * max(
+            self.tiling.streams // min(rows, self.tiling.stream_rows + 1), 1
+        )
 
     def stream(
         self, weights: b.Buffer, matrix: b.Index, column: b.Value, rows: Rows, positions: Sequence[b.Index]
-    ) -> list[b.Value]:
-        blocks, digits = self._blocks, self._digits
-        sums = [b.Variable(0.0, F32, self._lanes) for _ in positions]
+    ) -> list[list[b.Value]]:
+        blocks, digits, lanes = self._blocks, self._digits, self._lanes
+        panels = self.stream_columns // lanes
+        firsts = [
+            blocks.start(matrix, b.minimum(column // lanes + at, blocks.panels - 1), 0)
+            for at in range(panels)
+        ]
+        sums = [[b.Variable(0.0, F32, lanes) for _ in firsts] for _ in positions]
+        lead = min(-(-self.tiling.prefetch_bytes // (4 * blocks.words)), blocks.groups)
         for group in b.loop(blocks.groups):
-            start = blocks.start(matrix, column // self._lanes, group)
-            blocks.prefetch(weights, start + self.tiling.prefetch_bytes // 4, level=1)
+            starts = [first + group * blocks.words for first in firsts]
+            # Past its panel's end, a stream goes on in the panel that it will read next.
+            ahead = b.where(
+                group + lead < blocks.groups, b.as_index(lead), lead + (panels - 1) * blocks.groups
+            )
+            for start in starts if lead else ():
+                blocks.prefetch(weights, start + ahead * blocks.words, level=1)
             records = [digits.record(rows, position, group) for position in positions]
-            codes = blocks.codes(weights, start, digits.width)
-            dots = self._dots(lambda step, codes=codes: [next(codes)], 1, rows, records, range)  # type: ignore[misc]
-            terms = blocks.scale_and_offset(weights, start, self._lanes)
-            for total, (dot,), record in zip(sums, dots, records, strict=True):
-                total.set(_add_group(total, dot, *terms, *digits.step_and_sum(rows, record)))
-        return list(sums)
+            codes = zip(*(blocks.codes(weights, start, digits.width) for start in starts), strict=True)
+            dots = self._dots(lambda step, codes=codes: list(next(codes)), panels, rows, records, range)  # type: ignore[misc]
+            for panel, start in enumerate(starts):
+                terms = blocks.scale_and_offset(weights, start, lanes)
+                for totals, of_row, record in zip(sums, dots, records, strict=True):
+                    totals[panel].set(
+                        _add_group(totals[panel], of_row[panel], *terms, *digits.step_and_sum(rows, record))
+                    )
+        return [list(totals) for totals in sums]
 
     def tile(
         self,

@@ -47,11 +47,11 @@ def _encode_bf16(values: b.Value) -> b.Value:
     return (values.to(F32).bitcast(I32) >> 16).to(U16).bitcast(I32)
 
 
-def _arithmetic(variant: CpuVariant, x: DType, weights: DType) -> Arithmetic:
+def arithmetic_for(variant: CpuVariant, x: DType, weights: DType) -> Arithmetic:
     if x == weights == I8:
         dot = next(dot for dot in variant.dots if dot.signed or dot.max_bits == 8)
         field = I8 if dot.width == 8 else U16
-        return Arithmetic(32 // dot.width, I32, lambda v: v.to(field).bitcast(I32), dot.step, not dot.signed)
+        return Arithmetic(dot.depth, I32, lambda v: v.to(field).bitcast(I32), dot.step, not dot.signed)
     # Every int8 and fp8 value is also a bf16 value.
     if variant.bf16_dot and all(dtype == BF16 or dtype.itemsize == 1 for dtype in (x, weights)):
         return Arithmetic(2, F32, _encode_bf16, variant.bf16_dot)
@@ -114,12 +114,13 @@ class DenseMatrix:
     """`blocks` overrides the columns and the depth of a tile."""
 
     form: Form
+    lanes = _STREAM_COLUMNS
 
     def __init__(
         self, variant: CpuVariant, weight: jax.Array, x: DType, rows: int, blocks: Sequence[int] | None = None
     ) -> None:
         self.array, (self.n, self._k), self._lanes = weight, weight.shape, variant.lanes
-        self._arithmetic = _arithmetic(variant, x, weight.dtype)
+        self._arithmetic = arithmetic_for(variant, x, weight.dtype)
         self.form = self._encoded = Encoded(self._k, variant.lanes, self._arithmetic)
         default = Tiling(4, 6, 4) if variant.registers > 16 else Tiling(2, 3, 4)
         self.tiling = tuned(variant, "dense", default, rows=rows, dtype=weight.dtype.name)
@@ -168,7 +169,7 @@ class DenseMatrix:
 
     def stream(
         self, weights: b.Buffer, matrix: b.Index, column: b.Value, rows: Rows, positions: Sequence[b.Index]
-    ) -> list[b.Value]:
+    ) -> list[list[b.Value]]:
         encoded = self._encoded
         totals = [b.Variable(encoded.initial(rows, position, _STREAM_COLUMNS)) for position in positions]
         for start in b.loop(0, encoded.vectors, self._chunk):
@@ -184,7 +185,7 @@ class DenseMatrix:
             encoded.sweep(start, b.minimum(start + self._chunk, encoded.vectors), multiply)
             for total, of_row in zip(totals, sums, strict=True):
                 total.set(total + _sum_each(of_row))
-        return [total.to(F32) for total in totals]
+        return [[total.to(F32)] for total in totals]
 
     def tile(
         self,
@@ -240,7 +241,7 @@ class DenseMatrix:
 
 
 def _sum_each(vectors: Sequence[b.Value]) -> b.Value:
-    """Lane i of the result is the sum of vector i. The vectors are folded together, half of them at a time."""
+    """Lane i of the result is the sum of vector i. Vectors fold into each other, half at a time."""
     values = list(vectors)
     while values[0].lanes > len(values):
         half = values[0].lanes // 2

@@ -24,6 +24,11 @@ class Dot:
     narrow_sums: bool = False
     is_native: bool = True
 
+    @property
+    def depth(self) -> int:
+        """The products that one step adds to a lane."""
+        return 32 // self.width
+
     def longest_run(self, bits: int) -> int:
         """How many steps the sums can take, with codes of this many bits, before `finish`."""
         return 2 ** (7 - bits) if self.narrow_sums else 128

@@ -36,6 +36,8 @@ class Tiling(msgspec.Struct, frozen=True):
     # The rows of x, and the columns of the result, whose sums are held in registers.
     block_rows: int
     block_columns: int
+    # The panels of weights that one row streams at once. Memory serves several streams faster than one.
+    streams: int = 2
     # How far ahead of a stream its weights are fetched.
     prefetch_bytes: int = 2048
     # Workgroups for each core, when there are tiles. More even out cores that run at different speeds.
@@ -52,7 +54,7 @@ class Form(Protocol):
 
 @dataclass(frozen=True)
 class Rows:
-    """Prepared rows. There is room for `capacity` of them, so that a last block may run past the live ones."""
+    """Prepared rows, with room for `capacity`, so that a last block may run past the live ones."""
 
     words: b.Buffer
     capacity: int
@@ -66,11 +68,13 @@ class Matrix(Protocol):
     # The columns of the result that one call of `stream`, and of `tile`, gives.
     stream_columns: int
     tile_columns: int
+    # Of the vectors in which they come.
+    lanes: int
 
     def stream(
         self, weights: b.Buffer, matrix: b.Index, column: b.Value, rows: Rows, positions: Sequence[b.Index]
-    ) -> list[b.Value]:
-        """The f32 sums of each position."""
+    ) -> list[list[b.Value]]:
+        """For each position, the vectors of its f32 sums."""
 
     def tile(
         self,
@@ -83,7 +87,7 @@ class Matrix(Protocol):
         sums: b.Buffer,
         scratch: Scratch,
     ) -> DType:
-        """Fills `sums[row * tile_columns + column]` for `count` rows, with bits of the dtype that it returns."""
+        """Fills `sums[row * tile_columns + column]` for `count` rows. Returns the dtype of those bits."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ class Spot:
 
 @dataclass(frozen=True)
 class Projection:
-    """One result: `finish(spot, *sums, *extras)`, with the sums of each of `matrices`, which have one shape."""
+    """One result: `finish(spot, *sums, *extras)`, with sums for each of `matrices`, of one shape."""
 
     matrices: Sequence[Matrix]
     dtype: DType
@@ -113,7 +117,7 @@ class Projection:
     extras: Sequence[jax.Array | None] = ()
 
 
-def _as_stored(row: b.Index, k: int, x: b.Buffer) -> LoadRow:
+def as_stored(row: b.Index, k: int, x: b.Buffer) -> LoadRow:
     return lambda column, lanes, count: x.load(row * k + column, lanes, count=count)
 
 
@@ -122,7 +126,7 @@ def matmul(
     x: Sequence[jax.Array],
     projections: Sequence[Projection],
     routing: Routing,
-    read_row: Callable[..., LoadRow] = _as_stored,
+    read_row: Callable[..., LoadRow] = as_stored,
     longest: int | None = None,
 ) -> list[jax.Array]:
     """Each projection's [rows, N] result. `read_row(row, K, *x)` gives a row to multiply.
@@ -215,7 +219,8 @@ class _Worker:
         sums = [item.stream(weights, matrix, column, self.rows, positions) for item, weights in pairs]
         for row, position in enumerate(positions):
             with b.when(b.as_index(count) > row):
-                self._store(position, column, [of_matrix[row] for of_matrix in sums])
+                for number, vectors in enumerate(zip(*(of_matrix[row] for of_matrix in sums), strict=True)):
+                    self._store(position, column + number * vectors[0].lanes, list(vectors))
 
     def tile(
         self, matrix: b.Index, first: b.Index, count: b.Index, column: b.Value, often_single: bool
@@ -223,13 +228,13 @@ class _Worker:
         leader = self.projection.matrices[0]
         width, lanes, single = (
             leader.tile_columns,
-            leader.stream_columns,
+            leader.lanes,
             b.as_index(count) <= int(often_single),
         )
         stop = b.minimum(column + width, leader.n)
         if often_single:
             with b.when(single):
-                for start in b.loop(column, stop, lanes):
+                for start in b.loop(column, stop, leader.stream_columns):
                     self.stream(matrix, first, count, start, 1)
         with b.when(~single):
             filled = []
@@ -251,9 +256,8 @@ class _Worker:
 
     def _store(self, position: b.Index, column: b.Value, sums: list[b.Value]) -> None:
         n, lanes, row = self.projection.matrices[0].n, sums[0].lanes, self.route.result_row(position)
-        for count, applies in ((None, column + lanes <= n), (n - column, column + lanes > n))[
-            : 1 + bool(n % lanes)
-        ]:
+        whole, partial = (None, column + lanes <= n), (n - column, (column + lanes > n) & (column < n))
+        for count, applies in (whole, partial) if n % lanes else (whole,):
             with b.when(applies):
                 value = self.projection.finish(Spot(row, column, n, lanes, count), *sums, *self.extras)
                 self.result.store(row * n + column, value, count=count)

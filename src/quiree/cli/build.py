@@ -38,6 +38,13 @@ def compile(
     layers: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="A model's projections to compile.")
     ] = None,
+    bits: Annotated[
+        int | None, typer.Option(help="Quantize a dense model to 2, 3, 4, 5, 6 or 8 bits.")
+    ] = None,
+    group_size: Annotated[int | None, typer.Option(help="With --bits: 32, 64 (the default) or 128.")] = None,
+    kv: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Quantize a model's KV cache: int8, fp8 or int4.")
+    ] = None,
     keep_ir: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Keep each stage's IR there.")
     ] = None,
@@ -47,6 +54,11 @@ def compile(
     bundle.check_destination(output)
     if keep_ir and keep_ir.resolve().is_relative_to(output.resolve()):
         raise ArgumentError(f"--keep-ir {keep_ir} lies inside the bundle; choose a folder beside it")
+    options = {"bits": bits, "group_size": group_size, "kv": kv}
+    words = [
+        *(parameters or ()),
+        *(f"{name}={value}" for name, value in options.items() if value is not None),
+    ]
     with showing_progress() as progress:
         # Importing JAX takes a second, and a deployment may not have it.
         from quiree.compiler.bundling import Compiled
@@ -54,17 +66,18 @@ def compile(
         from quiree.targets.catalog import resolve
 
         variants = resolve(targets) if targets else None
-        job = read_source(source, _assignments(parameters or []), layers or [], progress)
+        job = read_source(source, _assignments(words), layers or [], progress)
         variants = variants or resolve(job.targets or "cpu")
-        Compiled(job.sources, variants, keep_ir=keep_ir, progress=progress).save(output)
+        Compiled(job.sources, variants, model=job.model, keep_ir=keep_ir, progress=progress).save(output)
     entries, names = [item.name for item in job.sources], [variant.name for variant in variants]
     if json:
         print_json({"bundle": str(output), "entries": entries, "targets": names})
     else:
-        say(
-            f"Wrote {output}: {len(entries)} {'entry' if len(entries) == 1 else 'entries'} for {', '.join(names)}."
-        )
+        count = "1 entry" if len(entries) == 1 else f"{len(entries)} entries"
+        say(f"Wrote {output}: {count} for {', '.join(names)}.")
         say(f"Check it: quiree parity {shlex.quote(str(output))}")
+        if job.model:
+            say(f"Run it: quiree generate {shlex.quote(str(output))} --prompt TEXT")
 
 
 def quantize(
@@ -81,9 +94,7 @@ def quantize(
         print_json(summary)
         return
     sizes = f"{summary.bytes_before / 1e6:.0f} MB to {summary.bytes_after / 1e6:.0f} MB"
-    say(
-        f"Wrote {output}: {len(summary.quantized)} matrices at {bits} bits in groups of {group_size}, from {sizes}."
-    )
+    say(f"Wrote {output}: {len(summary.quantized)} matrices at {bits} bits, from {sizes}.")
     for reason in dict.fromkeys(summary.dense.values()):
         first, *others = (path for path, why in summary.dense.items() if why == reason)
         say(f"Left dense, since {reason}: {first}{f' and {len(others)} more' if others else ''}")
