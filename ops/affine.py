@@ -1,5 +1,6 @@
 """The linear layer on affine-quantized weights."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from quiree.ops.dense import times_transposed
 from quiree.ops.draw import Draw
 from quiree.ops.op import Example, Guard, Op, index_operand
+from quiree.ops.sharding import Axis, check_spec, sharded_linear
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import ArgumentError, about
@@ -20,7 +22,13 @@ _REFERENCE_ROWS = 256
 
 
 def affine_linear(
-    x: Any, weight: AffineWeight, matrix_index: Any = 0, *, activations: str | None = None
+    x: Any,
+    weight: AffineWeight,
+    matrix_index: Any = 0,
+    *,
+    activations: str | None = None,
+    mesh: Any = None,
+    weight_pspec: Any = None,
 ) -> jax.Array:
     """`x @ W[matrix_index].T`, summed in f32 and rounded once to x's dtype.
 
@@ -28,6 +36,7 @@ def affine_linear(
     matrix_index: an int32 scalar, read at run time. One computed on the device is clamped to [0, E).
     activations: "int8" first rounds each run of `weight.group_size` inputs to steps of its largest
     magnitude / 127, which is faster and coarser.
+    mesh, weight_pspec: shard the weight by rows, as `P("x", None)` does, by columns, or by both.
     """
     with about("affine_linear"):
         check_affine_weight("weight", weight)
@@ -36,8 +45,10 @@ def affine_linear(
         check_shape("matrix_index", matrix_index)
         check_shape("x", x, "...", weight.k, why=f"for a weight with K={weight.k}")
         check_dtype("x", x, *FLOATS)
-    result: jax.Array = AFFINE_LINEAR(x, weight, matrix_index, activations=activations)
-    return result
+        axes = Axis("matrices"), Axis("rows", weight.n), Axis("groups of columns", weight.scales.shape[-1])
+        spec = check_spec(mesh, "weight_pspec", weight_pspec, *axes[-len(weight.packed.shape) :])
+    product = functools.partial(AFFINE_LINEAR, activations=activations)
+    return sharded_linear(product, mesh, spec, x, [weight, matrix_index], [spec, None])
 
 
 def check_affine_weight(name: str, weight: object) -> None:
@@ -131,7 +142,9 @@ def _example(
 ) -> Example:
     arrays = {
         "x": draw.activations(tokens, k, dtype, outliers),
-        "weight": draw.affine((matrices, n, k) if check_positive("matrices", matrices) > 1 else (n, k), dtype, bits, group_size),
+        "weight": draw.affine(
+            (matrices, n, k) if check_positive("matrices", matrices) > 1 else (n, k), dtype, bits, group_size
+        ),
     }
     index = {"matrix_index": np.int32(matrices - 1)} if matrices > 1 else {}
     return Example(arrays | index, {"activations": activations})

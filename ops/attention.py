@@ -1,5 +1,6 @@
 """Attention over a contiguous cache, and over a paged one for a ragged batch."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -13,6 +14,7 @@ from quiree.ops.kv_quantization import decode_rows, reference_decode
 from quiree.ops.norms import round_to
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.options import check_indices, count_option, real_option, scalar_operand
+from quiree.ops.sharding import Axis, check_spec, on_shards
 from quiree.runtime.checks import check_dtype, check_positive, check_shape
 from quiree.runtime.dtypes import FLOATS, FP8, I8, HostArray, is_float, parse_dtype
 from quiree.runtime.errors import ArgumentError, about
@@ -32,6 +34,8 @@ def flash_attention(
     causal: bool = True,
     scale: float | None = None,
     sliding_window: int | None = None,
+    mesh: Any = None,
+    kv_pspec: Any = None,
 ) -> jax.Array:
     """`softmax(scale * q @ k.T) @ v` over the keys that each query sees, in f32 and rounded once.
 
@@ -42,6 +46,7 @@ def flash_attention(
     Causal query i sees the keys before `end = min(pos_offset + i + 1, kv_len)`, and with a
     `sliding_window` above 0 only the last so many of them. With `causal=False` it sees all `kv_len`.
     A query that sees no key gives zeros. Computed on the device, both scalars are clamped to [0, C].
+    mesh, kv_pspec: shard q, k, v and the result by heads, as `P(None, "x")` does, or by batch.
     """
     with about("flash_attention"):
         batch, heads, _, dim = check_shape("q", q, "B", "H", "Lq", "D")
@@ -58,9 +63,12 @@ def flash_attention(
             raise ArgumentError(f"causal is {causal!r}; expected True or False")
         scale = dim**-0.5 if scale is None else real_option("scale", scale)
         window = None if sliding_window == 0 else _window_option(sliding_window, capacity)
-    result: jax.Array = FLASH_ATTENTION(
-        q, k, v, pos_offset, kv_len, causal=causal, scale=scale, sliding_window=window if causal else None
+        axes = Axis("sequences", batch), Axis("KV heads", kv_heads), Axis("token axis")
+        spec = check_spec(mesh, "kv_pspec", kv_pspec, *axes, Axis("values of a head"))
+    attend = functools.partial(
+        FLASH_ATTENTION, causal=causal, scale=scale, sliding_window=window if causal else None
     )
+    result: jax.Array = on_shards(attend, mesh, (q, k, v, pos_offset, kv_len), [spec] * 3 + [None] * 2, spec)
     return result
 
 
@@ -77,6 +85,8 @@ def ragged_paged_attention(
     soft_cap: float | None = None,
     k_scale: float | None = None,
     v_scale: float | None = None,
+    mesh: Any = None,
+    kv_pages_pspec: Any = None,
 ) -> jax.Array:
     """Causal attention for a batch of sequences of any lengths, in f32 and rounded once.
 
@@ -92,6 +102,7 @@ def ragged_paged_attention(
     sliding_window: a query sees at most so many keys, its own included.
     soft_cap: scores become `soft_cap * tanh(score / soft_cap)`.
     k_scale, v_scale: for array pages, each stored value is multiplied by this and rounded to q's dtype.
+    mesh, kv_pages_pspec: shard the pages by heads, as `P(None, None, "x")` does. q and the result follow.
 
     Computed on the device, a page index is clamped to [0, pages), `kv_lens` to what a row of the table
     holds, `cu_q_lens` to [0, T] and `num_seqs` to [0, S]. A query that then sees no key gives zeros, and
@@ -120,9 +131,11 @@ def ragged_paged_attention(
         if soft_cap is not None and soft_cap <= 0:
             raise ArgumentError(f"soft_cap is {soft_cap}; expected a positive number, or None")
         window = _window_option(sliding_window, pages_per_seq * page_size)
-    result: jax.Array = RAGGED_PAGED_ATTENTION(
-        q, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs, sliding_window=window, **options
-    )
+        axes = Axis("pages"), Axis("token axis"), Axis("KV heads", both // 2), Axis("values of a head")
+        spec = check_spec(mesh, "kv_pages_pspec", kv_pages_pspec, *axes)
+    attend = functools.partial(RAGGED_PAGED_ATTENTION, sliding_window=window, **options)
+    operands = q, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs
+    result: jax.Array = on_shards(attend, mesh, operands, [spec[1:], spec, *[None] * 4], spec[1:])
     return result
 
 

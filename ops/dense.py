@@ -8,23 +8,25 @@ import numpy as np
 
 from quiree.ops.draw import Draw
 from quiree.ops.op import Example, Op
+from quiree.ops.sharding import Axis, check_spec, sharded_linear
 from quiree.runtime.checks import check_dtype, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import about
 
 
-def linear(x: Any, weight: Any) -> jax.Array:
+def linear(x: Any, weight: Any, *, mesh: Any = None, weight_pspec: Any = None) -> jax.Array:
     """`x @ weight.T`, summed in f32 and rounded once to x's dtype.
 
     x: [..., K].  weight: [N, K].  Result: [..., N].  Each is bf16, f16 or f32.
+    mesh, weight_pspec: shard the weight by rows, as `P("x", None)` does, by columns, or by both.
     """
     with about("linear"):
-        _, k = check_shape("weight", weight, "N", "K")
+        n, k = check_shape("weight", weight, "N", "K")
         check_dtype("weight", weight, *FLOATS)
         check_shape("x", x, "...", k, why=f"for a weight of shape {weight.shape}")
         check_dtype("x", x, *FLOATS)
-    result: jax.Array = LINEAR(x, weight)
-    return result
+        spec = check_spec(mesh, "weight_pspec", weight_pspec, Axis("rows", n), Axis("columns", k))
+    return sharded_linear(LINEAR, mesh, spec, x, [weight], [spec])
 
 
 def times_transposed(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Writing new keys and values into a paged or a contiguous cache."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from quiree.ops.draw import Draw, in_every_dtype
 from quiree.ops.kv_quantization import quantize_rows, reference_quantize
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.options import check_indices, count_option, scalar_operand
+from quiree.ops.sharding import Axis, check_spec, on_shards
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.compare import AnyOf
 from quiree.runtime.dtypes import FLOATS, FP8, I8, U8, HostArray
@@ -32,6 +34,8 @@ def kv_cache_update(
     *,
     page_size: int = DEFAULT_PAGE_SIZE,
     num_slices_per_block: int | None = None,
+    mesh: Any = None,
+    kv_cache_pspec: Any = None,
 ) -> Any:
     """Copies runs of new rows into a paged cache and returns it. Donate the cache to update it in place.
 
@@ -41,6 +45,7 @@ def kv_cache_update(
     slices: int32 [3, S]; a column is (kv_cache_start, new_kv_start, slice_len).
     num_slices: int32 [1], read at run time. Later columns are padding and may hold anything.
     num_slices_per_block: a hint to kernels that never changes the result.
+    mesh, kv_cache_pspec: shard new_kv, the cache and the result by heads, as `P(None, "x", None)` does.
 
     A slice has 1 to `page_size` rows, inside new_kv and inside one page. Sources follow each other
     with no gap, and destinations do not overlap. Slices on the host are checked before any write.
@@ -60,9 +65,14 @@ def kv_cache_update(
             check_dtype("new_kv", new_kv, check_dtype("kv_cache", kv_cache, *_COPIED_DTYPES))
         check_indices("slices", slices, 3, "S")
         check_indices("num_slices", num_slices, 1)
-    return KV_CACHE_UPDATE(
-        new_kv, slices, kv_cache, num_slices, page_size=page_size, num_slices_per_block=num_slices_per_block
+        # A quantized row shares its scale.
+        values = Axis("values of a head", None if isinstance(kv_cache, QuantizedKV) else dim)
+        axes = Axis("token axis"), Axis("heads", heads), values
+        spec = check_spec(mesh, "kv_cache_pspec", kv_cache_pspec, *axes)
+    update = functools.partial(
+        KV_CACHE_UPDATE, page_size=page_size, num_slices_per_block=num_slices_per_block
     )
+    return on_shards(update, mesh, (new_kv, slices, kv_cache, num_slices), (spec, None, spec, None), spec)
 
 
 def kv_cache_append(

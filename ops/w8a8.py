@@ -1,5 +1,6 @@
 """The linear layer on int8 or fp8 weights, with one scale for each output."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from quiree.ops.draw import Draw
 from quiree.ops.kv_quantization import quantize_rows, reference_codes, reference_quantize, reference_steps
 from quiree.ops.op import Example, Op
 from quiree.ops.options import dtype_option
+from quiree.ops.sharding import Axis, check_spec, on_shards, sharded_linear
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.compare import AnyOf
 from quiree.runtime.dtypes import FLOATS, FP8, I8, SHORT_NAMES, HostArray, parse_dtype
@@ -40,7 +42,14 @@ def quantize_tensor(x: Any, *, dtype: object, dim: int = -1) -> tuple[jax.Array,
 
 
 def quantized_matmul(
-    x: Any, w_q: Any, w_scale: Any, *, x_q_dtype: object = None, blocks: Sequence[int] | None = None
+    x: Any,
+    w_q: Any,
+    w_scale: Any,
+    *,
+    x_q_dtype: object = None,
+    blocks: Sequence[int] | None = None,
+    mesh: Any = None,
+    weight_pspec: Any = None,
 ) -> jax.Array:
     """`(x @ w_q.T) * w_scale`, summed in f32 and rounded once to x's dtype.
 
@@ -50,6 +59,8 @@ def quantized_matmul(
     infinity then gives NaN. None, or x's own dtype, leaves x as it is.
     blocks: (rows of x, rows of w_q, K) for a kernel's tiles, in place of its tuned ones. They can
     change only the order of a float sum.
+    mesh, weight_pspec: shard the weight by rows, as `P("x", None)` does, by columns, or by both.
+    By columns, a row of x still has one scale, but products of codes are summed in f32.
     """
     with about("quantized_matmul"):
         n, k = check_shape("w_q", w_q, "N", "K")
@@ -69,8 +80,13 @@ def quantized_matmul(
             if not isinstance(blocks, Sequence) or len(blocks) != 3:
                 raise ArgumentError(f"blocks is {blocks!r}; expected three sizes: rows of x, rows of w_q, K")
             blocks = [check_positive("a size in blocks", size) for size in blocks]
-    result: jax.Array = QUANTIZED_MATMUL(x, w_q, w_scale, x_q_dtype=codes, blocks=blocks)
-    return result
+        spec = check_spec(mesh, "weight_pspec", weight_pspec, Axis("rows", n), Axis("columns", k))
+    product = functools.partial(QUANTIZED_MATMUL, x_q_dtype=None if spec[1] else codes, blocks=blocks)
+    if not (codes and spec[1]):
+        return sharded_linear(product, mesh, spec, x, [w_q, w_scale], [spec, spec[:1]])
+    x_q, scales = on_shards(functools.partial(QUANTIZE_TENSOR, dtype=codes), mesh, [x], [()], ())
+    sums = sharded_linear(product, mesh, spec, x_q.astype(jnp.float32), [w_q, w_scale], [spec, spec[:1]])
+    return jnp.asarray(sums * scales).astype(x_dtype)
 
 
 def _quantize_definition(x: jax.Array, *, dtype: str) -> tuple[jax.Array, jax.Array]:

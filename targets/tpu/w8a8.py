@@ -42,8 +42,8 @@ def quantized_matmul(
             result = attempt(blocks)
         except DeclinedError as reason:
             raise CompileError(
-                f"quantized_matmul: blocks is {tuple(blocks)}, which {site.variant.name} can't use: {reason}. "
-                "Leave it out, or give multiples of (32, 128, 128) that fit"
+                f"quantized_matmul: blocks is {tuple(blocks)}, which {site.variant.name} can't use: "
+                f"{reason}. Leave it out, or give multiples of (32, 128, 128) that fit"
             ) from None
     return result.reshape(*x.shape[:-1], -1).astype(x.dtype)
 
