@@ -5,27 +5,11 @@ from typing import Any
 
 from iree.compiler import ir
 
-from quiree.compiler.stablehlo import Editor, is_dispatch, producer, replace
+from quiree.compiler.stablehlo import Editor, is_dispatch, replace
+from quiree.compiler.windows import may_be_window, may_be_written_unaligned
 from quiree.targets.variant import Variant
 
-_CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
-
-# IREE makes these a window on another buffer, at an offset that need not be aligned.
-_READS_A_WINDOW = {f"stablehlo.{name}" for name in ("slice", "dynamic_slice", "gather")}
-_WRITES_A_WINDOW = {f"stablehlo.{name}" for name in ("concatenate", "dynamic_update_slice", "pad")}
-# It may fold these away, as it does arithmetic with a constant.
-_MAY_VANISH = {
-    f"stablehlo.{name}"
-    for name in (
-        "reshape",
-        "bitcast_convert",
-        "convert",
-        "transpose",
-        "broadcast_in_dim",
-        "select",
-        "reverse",
-    )
-}
+CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
 
 
 class Linker:
@@ -38,6 +22,7 @@ class Linker:
         """`aliases` maps results to the arguments whose storage they take."""
         for call in filter(is_dispatch, editor.operations("stablehlo.custom_call")):
             self._dispatch(call)
+        _copy_before_overwriting(editor)
         _keep_arguments_intact(editor, donated)
         _pass_storage(editor, aliases)
         main = editor.main
@@ -55,7 +40,9 @@ class Linker:
         tied = [at if at < len(operands) else -1 for at in range(first_updated, first_updated + len(types))]
         needs_alignment = self._variant.backend != "cpu"
         with ir.InsertionPoint(call):
-            operands = [_opaque(v) if needs_alignment and _may_read_window(v) else v for v in operands]
+            operands = [
+                _opaque(v) if needs_alignment and may_be_window(v, unaligned=True) else v for v in operands
+            ]
             attributes = {
                 "entry_points": f"[@{symbol}::@{symbol}]",
                 "tied_operands": f"[{', '.join(f'{at} : index' for at in tied)}]",
@@ -65,44 +52,25 @@ class Linker:
             results = ir.Operation.create("flow.dispatch", types, operands, parsed).results
             pairs = zip(call.results, results, strict=True)
             results = [
-                _opaque(new) if needs_alignment and _may_write_window(old) else new for old, new in pairs
+                _opaque(new) if needs_alignment and may_be_written_unaligned(old) else new
+                for old, new in pairs
             ]
         replace(call, results)
 
 
 def _opaque(value: Any) -> Any:
+    """IREE can't see through this, so the value gets a buffer of its own."""
     return ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
 
 
-def _is_constant(value: Any) -> bool:
-    operation = producer(value)
-    if operation is not None and operation.name in _MAY_VANISH:
-        return all(map(_is_constant, operation.operands))
-    return operation is not None and operation.name == "stablehlo.constant"
-
-
-def _may_vanish(operation: Any) -> bool:
-    is_arithmetic = (
-        operation.name.startswith("stablehlo.")
-        and len(operation.operands) == 2
-        and not is_dispatch(operation)
-    )
-    return operation.name in _MAY_VANISH or (is_arithmetic and any(map(_is_constant, operation.operands)))
-
-
-def _may_read_window(value: Any) -> bool:
-    operation = producer(value)
-    return operation is not None and (
-        operation.name in _READS_A_WINDOW
-        or (_may_vanish(operation) and any(map(_may_read_window, operation.operands)))
-    )
-
-
-def _may_write_window(value: Any) -> bool:
-    return any(
-        user.name in _WRITES_A_WINDOW or (_may_vanish(user) and any(map(_may_write_window, user.results)))
-        for user in (use.owner.operation for use in value.uses)
-    )
+def _copy_before_overwriting(editor: Editor) -> None:
+    """IREE would move one part of an array onto another with no copy between, though they may overlap."""
+    for update in editor.operations("stablehlo.dynamic_update_slice"):
+        if may_be_window(source := update.operands[1]):
+            with ir.InsertionPoint(update):
+                update.operands[1] = ir.Operation.create(
+                    "stablehlo.optimization_barrier", [source.type], [source]
+                ).result
 
 
 def _keep_arguments_intact(editor: Editor, donated: Sequence[int]) -> None:
@@ -134,6 +102,6 @@ def _pass_storage(editor: Editor, aliases: dict[int, int]) -> None:
             attributes.append(marked)
     editor.body.add_argument(buffer, ir.Location.unknown())
     # IREE gives each allocation one place in the scratch, which is wrong for a value that a loop carries.
-    attributes.append("{}" if editor.operations(*_CONTROL_FLOW) else "{iree.abi.transients}")
+    attributes.append("{}" if editor.operations(*CONTROL_FLOW) else "{iree.abi.transients}")
     editor.retype()
     editor.main.attributes["arg_attrs"] = ir.Attribute.parse(f"[{', '.join(attributes)}]")
