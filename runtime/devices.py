@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +32,7 @@ DRIVERS = {
 _ADVICE = {
     "cuda": "it needs an NVIDIA GPU and its driver",
     "rocm": "it needs an AMD GPU and ROCm",
-    "metal": "it needs a Mac; a build is source generated, which only Metal's driver compiles",
+    "metal": "it needs a Mac",
     "vulkan": "install a Vulkan driver (on Debian and Ubuntu: mesa-vulkan-drivers and libvulkan1)",
 }
 _STAGING_BYTES = 16 << 20
@@ -97,14 +97,28 @@ class Device:
     _usage = int(rt.BufferUsage.DEFAULT)
 
     def __init__(
-        self, target: str, name: str, hal: Any, features: frozenset[str], description: str = ""
+        self,
+        target: str,
+        name: str,
+        create: Callable[[], Any],
+        features: frozenset[str],
+        description: str = "",
     ) -> None:
-        self.target, self.name, self.hal, self.features = target, name, hal, features
+        self.target, self.name, self.features, self._create = target, name, features, create
         # Changes with the hardware or its driver.
         self.identity = "\n".join([name, description, *sorted(features)])
         self.is_software = "\ntype: cpu" in description
-        self._allocator = hal.allocator
         self._transferring = threading.Lock()
+
+    @functools.cached_property
+    def hal(self) -> Any:
+        """Made at its first use: under lavapipe, a device keeps a core busy even while it is idle."""
+        with _opening, reporting(f"can't open the {self.target} device"):
+            return vars(self).get("hal") or vars(self).setdefault("hal", self._create())
+
+    @functools.cached_property
+    def _allocator(self) -> Any:
+        return self.hal.allocator
 
     def check_usable(self) -> None:
         if forked and not self.shares_host_memory:
@@ -215,14 +229,16 @@ def _open(target: str, index: int) -> Device:
     if index >= len(found):
         raise TargetError(f"there is no {target}://{index}; this machine has {len(found)}, numbered from 0")
     if target == "cpu":
-        return Host(target, "CPU", driver.create_default_device(), hardware.cpu_features())
+        return Host(target, "CPU", driver.create_default_device, hardware.cpu_features())
     if target == "tpu":
         name = "CPU (emulated; not run on TPU hardware)"
-        return Emulator(target, name, driver.create_default_device(), hardware.cpu_features())
+        return Emulator(target, name, driver.create_default_device, hardware.cpu_features())
     with reporting(f"can't open the {target} device"):
         described = [(driver.dump_device_info(info["device_id"]), info) for info in found]
         # A machine with a GPU often has a software Vulkan driver too.
         description, info = sorted(described, key=lambda pair: "\ntype: cpu" in pair[0])[index]
         read_features = hardware.rocm_features if target == "rocm" else hardware.vulkan_features
         features = hardware.cuda_features(index) if target == "cuda" else read_features(description)
-        return Device(target, info["name"], driver.create_device(info), features, description)
+        return Device(
+            target, info["name"], functools.partial(driver.create_device, info), features, description
+        )
