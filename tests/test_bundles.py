@@ -1,0 +1,316 @@
+"""Saving, loading and rebuilding bundles, and refusing damaged ones."""
+
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import quiree
+from commands import python, quiree_command
+from quiree import ops
+from quiree.compiler import cache, iree_compile
+from quiree.ops.draw import Draw
+from quiree.runtime import bundle as bundles
+from quiree.runtime import loading
+from quiree.runtime.devices import open_device
+from quiree.runtime.dtypes import BF16, F32
+
+DRAW = Draw(5)
+X, NORM, WEIGHT = DRAW.uniform((3, 64), BF16), DRAW.uniform([64], BF16), DRAW.affine((24, 64), BF16, 4, 64)
+
+
+def block(x, norm, weight):
+    return jax.nn.relu(ops.affine_linear(x * norm, weight))
+
+
+def compile_block(**options):
+    return quiree.compile(block, X, NORM, WEIGHT, buckets=[1, 8], **options)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return compile_block(targets=["cpu", "vulkan", "cuda"]).save(
+        tmp_path_factory.mktemp("saved") / "my block"
+    )
+
+
+@pytest.fixture
+def copy(saved, tmp_path):
+    return Path(shutil.copytree(saved, tmp_path / "copy"))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def reseal(folder, **changes):
+    path = folder / "manifest.json"
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps(fields | {"checksum": bundles._seal(fields)}))
+
+
+def assert_right(module):
+    np.testing.assert_allclose(
+        np.asarray(module.block(X, NORM, WEIGHT)).astype(F32), block(X, NORM, WEIGHT).astype(F32), atol=0.02
+    )
+
+
+def test_a_saved_function_runs_on_each_target(saved, target):
+    module = quiree.load(saved, target=target.upper())
+    assert (module.target.partition(":")[0], list(module)) == (target, ["block"])
+    assert_right(module)
+
+
+def test_with_no_target_a_software_vulkan_driver_is_the_last_choice(saved, target):
+    chosen = quiree.load(saved).target.partition(":")[0]
+    assert not open_device(chosen).is_software
+    assert chosen != "cpu" or target == "cpu" or open_device(target).is_software
+
+
+def test_the_same_inputs_give_the_same_bytes(saved, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUIREE_CACHE", str(tmp_path / "empty"))
+    assert contents(compile_block(targets=["cuda", "cpu", "vulkan"]).save(tmp_path / "again")) == contents(
+        saved
+    )
+
+
+def test_a_bundle_holds_neither_its_examples_nor_this_machines_paths(saved):
+    secrets = [
+        X.tobytes()[:32],
+        WEIGHT.packed.tobytes()[:32],
+        os.fsencode(Path(__file__).parent),
+        os.fsencode(saved.parent),
+    ]
+    assert [
+        name for name, content in contents(saved).items() for secret in secrets if secret in content
+    ] == []
+
+
+def test_a_cache_hit_does_not_run_iree_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUIREE_CACHE", str(tmp_path))
+    runs, run = [], iree_compile.subprocess.run
+    monkeypatch.setattr(iree_compile.subprocess, "run", lambda *a, **k: runs.append(a) or run(*a, **k))
+
+    def count_runs():
+        runs.clear()
+        assert np.asarray(quiree.jit(lambda x: x + 1)(np.float32(2))).item() == 3
+        return len(runs)
+
+    assert (count_runs(), count_runs()) == (1, 0)
+    for entry in (tmp_path / "compiled").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert count_runs() == 1
+
+
+def test_the_cache_drops_its_oldest_entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUIREE_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "MAX_BYTES", 300)
+    for age, key in enumerate(("a", "b", "0")):
+        cache.put(key, bytes(100))
+        os.utime(tmp_path / "compiled" / key, (age, age))
+    assert [cache.get(key) is not None for key in ("a", "b", "0")] == [False, True, True]
+
+
+def test_a_cache_that_cant_be_written_costs_only_time(saved, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("QUIREE_CACHE", str(tmp_path / "file"))
+    assert_right(quiree.load(saved, target="cpu"))
+
+
+def test_saving_replaces_only_a_bundle(copy, tmp_path):
+    compiled = compile_block()
+    compiled.save(copy)
+    assert len(list(copy.glob("*.vmfb"))) == 1
+    (copy / "notes.txt").write_text("mine")
+    before = contents(copy)
+    for destination in (copy, copy / "notes.txt", tmp_path):
+        with pytest.raises(quiree.ArgumentError, match="exists and holds more than a quiree bundle"):
+            compiled.save(destination)
+    assert contents(copy) == before
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_earlier_bundle_whole(copy, monkeypatch, failure):
+    compiled, before = compile_block(), contents(copy)
+
+    def fail(*_):
+        raise failure
+
+    monkeypatch.setattr(bundles, "_digest", fail)
+    with pytest.raises((quiree.Error, KeyboardInterrupt)):
+        compiled.save(copy)
+    assert (contents(copy), list(copy.parent.iterdir())) == (before, [copy])
+
+
+def test_any_damage_is_refused_by_name(copy):
+    """Each file that loading or rebuilding reads: cut short, emptied, changed in a byte, or missing."""
+    source = random.Random(0)
+    for path in sorted(copy.iterdir()):
+        whole = path.read_bytes()
+        spots = [at for at in source.sample(range(len(whole)), 30) if not whole[at : at + 1].isspace()]
+        for damaged in (
+            whole[: len(whole) // 2],
+            b"",
+            None,
+            *(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in spots),
+        ):
+            path.unlink(missing_ok=True)
+            if damaged is not None:
+                path.write_bytes(damaged)
+            with pytest.raises(quiree.ArgumentError, match=path.name):  # noqa: PT012
+                opened = bundles.Bundle(copy)
+                for name in opened.manifest.files:
+                    opened.read(name)
+        path.write_bytes(whole)
+
+
+def test_a_damaged_vmfb_is_never_loaded(copy):
+    (vmfb,) = copy.glob("cpu*.vmfb")
+    vmfb.write_bytes(vmfb.read_bytes()[:-100])
+    with pytest.raises(quiree.BundleError, match=f"{vmfb.name} is damaged.*compile it again"):
+        quiree.load(copy, target="cpu")
+
+
+def test_a_manifest_saved_by_windows_still_loads(copy):
+    path = copy / "manifest.json"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert_right(quiree.load(copy, target="cpu"))
+
+
+def test_a_manifest_cant_name_a_file_outside_its_folder(copy):
+    builds = json.loads((copy / "manifest.json").read_text())["builds"]
+    reseal(copy, builds=[build | {"file": "../elsewhere.vmfb"} for build in builds])
+    with pytest.raises(quiree.ArgumentError, match="not the name of a file directly inside"):
+        quiree.load(copy, target="cpu")
+
+
+def test_a_later_format_asks_for_an_upgrade(copy):
+    reseal(copy, format=2)
+    with pytest.raises(quiree.BundleError, match=r"format 2.*upgrade"):
+        quiree.load(copy)
+
+
+def test_a_bundle_from_another_iree_is_refused_then_rebuilt(copy, tmp_path):
+    reseal(copy, iree="3.9.0")
+    with pytest.raises(
+        quiree.BundleError, match=r"manifest.json was built for IREE 3.9.0.*quiree compile .*copy"
+    ):
+        quiree.load(copy)
+    assert quiree_command("compile", copy, "-t", "cpu", "-o", copy).status == 0
+    assert_right(quiree.load(copy))
+    assert quiree_command("parity", copy).status == 0
+
+
+def test_a_cpu_that_lacks_a_feature_gets_another_build_or_its_name(saved, tmp_path, monkeypatch):
+    if "x86_64" not in open_device("cpu").features:
+        pytest.skip("these are x86 builds")
+    monkeypatch.setattr(open_device("cpu"), "features", frozenset(["x86_64", "sse4.2"]))
+    assert (
+        quiree_command(
+            "compile", saved, "-t", "cpu:x86-64-v2", "-t", "cpu:avx512", "-o", tmp_path / "two"
+        ).status
+        == 0
+    )
+    module = quiree.load(tmp_path / "two")
+    assert module.target == "cpu:x86-64-v2"
+    assert_right(module)
+    with pytest.raises(quiree.TargetError, match=r"cpu:avx512 needs .*avx512vnni, which this CPU lacks"):
+        quiree.load(tmp_path / "two", target="cpu:avx512")
+    with pytest.raises(quiree.TargetError, match=r"has no build for vulkan.*quiree compile .* -t vulkan"):
+        quiree.load(tmp_path / "two", target="vulkan")
+
+
+def test_the_first_load_checks_an_answer_and_later_ones_do_not(saved, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUIREE_CACHE", str(tmp_path))
+    checks, run_check = [], loading.run_check
+    monkeypatch.setattr(loading, "run_check", lambda *a, **k: checks.append(a) or run_check(*a, **k))
+    for _ in range(2):
+        quiree.load(saved, target="cpu")
+    assert len(checks) == 1
+    monkeypatch.setattr(open_device("cpu"), "identity", "another driver")
+    quiree.load(saved, target="cpu")
+    assert len(checks) == 2
+
+
+PRELUDE = """
+    import sys, numpy as np, ml_dtypes, quiree
+    bundle, target = sys.argv[1:]
+    module, bf16 = quiree.load(bundle, target=target), ml_dtypes.bfloat16
+    x, norm = np.ones((3, 64), bf16), np.ones(64, bf16)
+    terms = np.ones((24, 1), bf16)
+    weight = quiree.AffineWeight(np.full((24, 8), 0x11111111, np.uint32), terms, terms)
+
+    def is_right(module, scale=1):
+        return (np.asarray(module.block(x * bf16(scale), norm, weight)) == 128 * scale).all()
+"""
+
+
+def run(program, saved, target):
+    ended = python(PRELUDE + program, saved, target)
+    assert (ended.status, ended.err) == (0, "")
+    return ended.out
+
+
+def test_threads_share_a_module_or_have_their_own(saved, target):
+    program = """
+    from concurrent.futures import ThreadPoolExecutor
+    def work(number):
+        own = quiree.load(bundle, target=target) if number < 3 else module
+        return all(is_right(own, number + 1) for _ in range(200))
+    print(list(ThreadPoolExecutor(8).map(work, range(8))))
+    """
+    assert run(program, saved, target).strip() == str([True] * 8)
+
+
+def test_a_forked_child_answers_or_recommends_spawn(saved, target):
+    program = """
+    import os, warnings
+    warnings.simplefilter("ignore")
+    assert all(is_right(module) for _ in range(100))
+    if not os.fork():
+        try:
+            print(all(is_right(module) for _ in range(100)), flush=True)
+        except quiree.TargetError as error:
+            print(error, flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+    """
+    assert ("True" if target == "cpu" else "'spawn'") in run(program, saved, target)
+
+
+def test_results_outlive_their_modules_and_memory_levels_off(saved, target):
+    program = """
+    import resource
+    kept, peaks = module.block(x, norm, weight), []
+    for _ in range(2):
+        for _ in range(250 if target == "cpu" else 15):
+            module = quiree.load(bundle, target=target)
+            assert is_right(module)
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    del module
+    print((np.asarray(kept) == 128).all(), peaks[1] < 1.05 * peaks[0])
+    """
+    assert run(program, saved, target).split() == ["True", "True"]
+
+
+def test_a_daemon_thread_may_still_be_calling_at_exit(saved, target):
+    program = """
+    import threading, time
+    def forever():
+        while is_right(module):
+            pass
+    threading.Thread(target=forever, daemon=True).start()
+    time.sleep(0.3)
+    """
+    run(program, saved, target)
+
+
+def test_a_call_leaves_its_threads_scheduling_as_it_was():
+    function, policy = quiree.jit(lambda x: x + 1), os.sched_getscheduler(0)
+    assert np.asarray(function(np.zeros(1 << 20, F32))).all()
+    assert os.sched_getscheduler(0) == policy

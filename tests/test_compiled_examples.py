@@ -1,0 +1,54 @@
+"""The examples with known answers, through compiled artifacts on each target."""
+
+import numpy as np
+import pytest
+
+import harness
+import quiree
+from quiree.ops.op import OPS
+from quiree.runtime import trees
+from spec_examples import EXAMPLES, TOO_LARGE
+
+BY_ID = {example.id: example for example in EXAMPLES}
+
+
+@pytest.fixture(scope="module")
+def entries(target):
+    """Examples that differ only in their values share a program."""
+    programs, names = [], {}
+    for example in EXAMPLES:
+        program = harness.traced(
+            example.id, example.function, *example.arguments, donate=OPS[example.op].updates
+        )
+        if program not in programs:
+            programs.append(program)
+        names[example.id] = programs[programs.index(program)].label
+    module = harness.load(programs, target)
+    return module, names
+
+
+@pytest.mark.parametrize("name", BY_ID)
+def test_example(entries, name):
+    (module, names), example = entries, BY_ID[name]
+    entry = module[names[name]]
+    if not example.raises:
+        example.verify(entry(*example.arguments))
+        return
+    resident = module.put(example.arguments)
+    for arguments in (example.arguments, resident):
+        with pytest.raises(quiree.ArgumentError) as refusal:
+            entry(*arguments)
+        assert [phrase for phrase in example.raises if phrase not in str(refusal.value)] == []
+    for position in OPS[example.op].updates:
+        for kept, given in zip(
+            trees.leaves(resident[position]), trees.leaves(example.arguments[position]), strict=True
+        ):
+            assert np.asarray(kept).tobytes() == given.tobytes()
+    if example.has_answer:
+        example.verify(entry(*harness.computed_on_device(module, example.arguments)))
+
+
+@pytest.mark.parametrize("example", TOO_LARGE, ids=lambda example: example.id)
+def test_a_cache_past_32_bit_addresses_is_refused(example):
+    with pytest.raises(quiree.ArgumentError, match=r"under 2\*\*31 elements"):
+        quiree.compile(example.function, *example.arguments)
