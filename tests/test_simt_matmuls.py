@@ -20,7 +20,7 @@ from quiree.targets.catalog import resolve
 from quiree.targets.simt.matmul import multiply
 from quiree.targets.simt.matrices import Affine, Dense, Run
 from quiree.targets.simt.product import Epilogue, Product, Prologue
-from quiree.targets.simt.workgroups import each_item, launch_workgroups
+from quiree.targets.simt.workgroups import Job, each_item, launch_jobs
 from quiree.targets.variant import Site
 
 BANK = {"k": 192, "n": 21, "experts": 5, "top_k": 3}
@@ -208,7 +208,7 @@ def test_more_workgroups_than_one_axis_holds(gpu):
         result[number] = first[0] + number.to(I32)
 
     def function(first):
-        return [launch_workgroups(site, "number", count, 1, body, [first], Tensor.of([count], I32))]
+        return launch_jobs(site, [Job("number", count, 1, body, [first], Tensor.of([count], I32))])
 
     assert np.array_equal(run(gpu, function, np.ones(1, I32))[0], 1 + np.arange(count))
 

@@ -96,8 +96,7 @@ class KvRows:
     def _quantize_group(self, team: Team, row: b.Index, first: b.Index, values: Row, width: int) -> None:
         assert self.format is not None
         zero, reach = (_range if self.format == "int4" else _reach)(team, values, width)
-        finite, scale = b.is_finite(reach), b.divide(reach, KV_FORMATS[self.format].largest_code)
-        scale = b.where(scale < SMALLEST_SCALE, 1.0, scale)
+        finite, scale = b.is_finite(reach), step_for(reach, KV_FORMATS[self.format].largest_code)
         with team.once():
             for buffer, value, otherwise in (self.scales, scale, math.nan), (self.zeros, zero, 0.0):
                 if buffer is not None:
@@ -117,6 +116,12 @@ def quantizing_teams(site: Site, cache: QuantizedKV, rows: int, dtype: DType) ->
     dim = cache.shape[-1]
     rows *= dim // _width_by_groups(dim, cache.group_size)
     return Teams(site, rows, min(dim, cache.group_size or dim), dtype, folds=True, aligned_to=[dim])
+
+
+def step_for(reach: b.Value, largest_code: float) -> b.Value:
+    """The scale that takes `reach` to the largest code. A subnormal one, which devices may flush, is 1."""
+    step = b.divide(reach, largest_code)
+    return b.where(step < SMALLEST_SCALE, 1.0, step)
 
 
 def _width_by_groups(dim: int, group_size: int | None) -> int:

@@ -1,11 +1,13 @@
 """Rounds activations to integers, group by group, so that codes can multiply them exactly."""
 
 import functools
+import math
 import operator
 from dataclasses import dataclass
 
 from quiree.runtime.dtypes import F32, I32
 from quiree.targets import builder as b
+from quiree.targets.common.kv_formats import step_for
 from quiree.targets.cpu.matmul import LoadRow, Rows
 
 # Two signed bytes reach this. Steps of 1/32512 of a group's largest value are within f32's tier.
@@ -56,8 +58,7 @@ class Digits:
             starts = range(0, self.group_size, self.width)
             runs = [load(group * self.group_size + start, self.width, None) for start in starts]
             largest = functools.reduce(b.maximum, map(b.magnitude_bits, runs)).reduce(b.maximum).bitcast(F32)
-            step = largest / float(self.top)
-            step = b.where(b.is_finite(largest), b.where(step < 2.0**-126, 1.0, step), float("nan"))
+            step = b.where(b.is_finite(largest), step_for(largest, self.top), math.nan)
             rounder = b.constant(_ROUNDER, F32).bitcast(I32)
             integers = [(run / step + _ROUNDER).bitcast(I32) - rounder for run in runs]
             record = self.record(rows, position, group)

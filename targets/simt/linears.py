@@ -12,6 +12,7 @@ from quiree.runtime.dtypes import F32, I32
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
+from quiree.targets.common.kv_formats import step_for
 from quiree.targets.simt.matmul import multiply
 from quiree.targets.simt.matrices import Affine, Dense, Int8Words
 from quiree.targets.simt.product import Choice, Epilogue, Product
@@ -35,12 +36,12 @@ def linear(site: Site, x: Any, weight: Any) -> jax.Array:
 def affine_linear(
     site: Site, x: Any, weight: AffineWeight, matrix_index: Any, *, activations: str | None
 ) -> jax.Array:
-    inputs = _round_to_int8(site, x, weight.group_size) if activations else x
+    inputs = round_to_int8(site, x, weight.group_size) if activations else x
     choice = Choice(matrix_index, weight.matrices) if weight.matrices > 1 else Choice()
     return multiply(site, Product(Dense(inputs), [Affine(weight)], _result(x, weight.n), choice=choice))
 
 
-def _round_to_int8(site: Site, x: Any, group_size: int) -> jax.Array:
+def round_to_int8(site: Site, x: Any, group_size: int) -> jax.Array:
     """f32. A dispatch of its own, or every workgroup of the matmul would repeat these divisions."""
     k, lanes = x.shape[-1], _ROUNDED_AT_ONCE
 
@@ -49,8 +50,7 @@ def _round_to_int8(site: Site, x: Any, group_size: int) -> jax.Array:
         for column in b.loop(0, group_size, lanes):
             magnitudes = b.magnitude_bits(source.load(at - at % group_size + column, lanes))
             largest.set(b.maximum(largest, magnitudes.reduce(b.maximum)))
-        step = b.divide(largest.bitcast(F32), 127.0)
-        step = b.where(step < 2.0**-126, 1.0, step)
+        step = step_for(largest.bitcast(F32), 127)
         rounded.store(at, b.round_even(b.divide(source.load(at, lanes), step)) * step)
 
     return launch_items(site, "round_to_int8", x.size // k, k // lanes, body, [x], Tensor.of(x.shape, F32))

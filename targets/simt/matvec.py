@@ -6,12 +6,11 @@ several weight rows, so that they share one read of x. The team then adds its su
 
 from collections.abc import Sequence
 
-import jax
 import msgspec
 
 from quiree.targets import builder as b
 from quiree.targets.simt.product import Operands, Product
-from quiree.targets.simt.workgroups import MULTIPROCESSORS, THREADS, each_item
+from quiree.targets.simt.workgroups import MULTIPROCESSORS, THREADS, Job, each_item
 from quiree.targets.tuning import tuned
 from quiree.targets.variant import Site
 
@@ -60,7 +59,7 @@ def _window(first: b.Value, count: int, total: int) -> b.Value:
     return b.minimum(first, total - count)
 
 
-def matvec(site: Site, product: Product) -> jax.Array:
+def matvec(site: Site, product: Product) -> Job:
     run, choice, dtype = product.run, product.choice, product.x.dtype
     runs = -(-product.x.k // run)
     default = _default_teams(product, runs * choice.parts)
@@ -97,7 +96,7 @@ def matvec(site: Site, product: Product) -> jax.Array:
             with b.when((column >= owned) & (token >= first_row) & (token < operands.live_rows)):
                 operands.store([exchange.total(output) for exchange in exchanges], token, column)
 
-    return product.launch(site, "matvec", (plan.tokens, teams * plan.columns), threads, body)
+    return product.job(site, "matvec", (plan.tokens, teams * plan.columns), threads, body)
 
 
 class _Exchange:

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
-
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.simt.matrices import Matrix, Reader
-from quiree.targets.simt.workgroups import launch_workgroups
+from quiree.targets.simt.workgroups import Job
 from quiree.targets.variant import Site
 
 
@@ -101,15 +99,15 @@ class Product:
         sizes = {"tokens": self.rows, "n": self.n, "k": first.k, "weights": len(self.weights)}
         return sizes | {"x": self.x.format, "format": first.format}
 
-    def launch(
+    def job(
         self,
         site: Site,
         name: str,
         block: tuple[int, int],
         threads: int,
         body: Callable[[Operands, b.Value, b.Value], None],
-    ) -> jax.Array:
-        """Runs `body(operands, first_row, first_column)` on each live `block` of the result."""
+    ) -> Job:
+        """Will run `body(operands, first_row, first_column)` on each live `block` of the result."""
         (rows, columns), choice = block, self.choice
         row_blocks = -(-self.rows // rows)
         groups = [
@@ -147,4 +145,4 @@ class Product:
 
         inputs = [site.live, choice.indices, *(array for group in groups for array in group)]
         count = row_blocks * -(-self.n // columns)
-        return launch_workgroups(site, name, count, threads, workgroup, inputs, self.result)
+        return Job(name, count, threads, workgroup, inputs, self.result)

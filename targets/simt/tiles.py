@@ -7,14 +7,13 @@ that they read neighbouring banks and write neighbouring elements.
 
 import itertools
 
-import jax
 import msgspec
 
 from quiree.runtime.dtypes import DType
 from quiree.targets import builder as b
 from quiree.targets.simt.matrices import Reader, multiply_add
 from quiree.targets.simt.product import Operands, Product
-from quiree.targets.simt.workgroups import MULTIPROCESSORS, each_item
+from quiree.targets.simt.workgroups import MULTIPROCESSORS, Job, each_item
 from quiree.targets.tuning import tuned
 from quiree.targets.variant import Site
 
@@ -90,7 +89,7 @@ class _Slice:
         return [self._values.load(at, _QUAD, offset=number * step) for number in range(count)]
 
 
-def tiled(site: Site, product: Product, tile: Tile | None = None) -> jax.Array:
+def tiled(site: Site, product: Product, tile: Tile | None = None) -> Job:
     tile = _fitted(tile or tuned(site.variant, "tiled", _default_tile(product), **product.facts), product)
     weights, k, dtype = len(product.weights), product.x.k, product.x.dtype
     side = 8 if tile.tokens * tile.columns > 64 * 64 else 4
@@ -127,4 +126,4 @@ def tiled(site: Site, product: Product, tile: Tile | None = None) -> jax.Array:
             for total, following in itertools.pairwise(sums):
                 total.set(following)
 
-    return product.launch(site, "tiled_matmul", (tile.tokens, columns), threads, body)
+    return product.job(site, "tiled_matmul", (tile.tokens, columns), threads, body)

@@ -1,6 +1,8 @@
 """Launches any number of workgroups, and shares items among a workgroup's threads."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,27 +18,35 @@ THREADS = 128
 _AXIS_LIMIT = 65535
 
 
-def launch_workgroups(
-    site: Site,
-    name: str,
-    count: int,
-    threads: int,
-    body: Callable[..., None],
-    inputs: Sequence[Any],
-    output: Tensor,
-) -> jax.Array:
-    """Runs `body(number, *inputs, output)` in `count` workgroups, which may be more than one axis holds."""
+@dataclass(frozen=True)
+class Job:
+    """`body(number, *inputs, output)`, for `count` workgroups of `threads` threads."""
+
+    name: str
+    count: int
+    threads: int
+    body: Callable[..., None]
+    inputs: Sequence[Any]
+    output: Tensor
+
+
+def launch_jobs(site: Site, jobs: Sequence[Job]) -> list[jax.Array]:
+    """One dispatch for jobs with as many threads. It may have more workgroups than one axis holds."""
+    count, inputs = sum(job.count for job in jobs), [array for job in jobs for array in job.inputs]
     layers = -(-count // _AXIS_LIMIT)
     across = -(-count // layers)
 
     def numbered(*buffers: b.Buffer | None) -> None:
         number = b.workgroup(1) * across + b.workgroup(0) if layers > 1 else b.workgroup(0)
-        with b.when(number < count):
-            body(number, *buffers)
+        remaining, first = iter(buffers), 0
+        for job, output in zip(jobs, buffers[len(inputs) :], strict=True):
+            with b.when((number >= first) & (number < first + job.count)):
+                job.body(number - first, *itertools.islice(remaining, len(job.inputs)), output)
+            first += job.count
 
-    return b.launch(
-        name, site.variant.backend, b.Blocks((across, layers), threads), numbered, inputs, [output]
-    )[0]
+    (threads,) = {job.threads for job in jobs}
+    grid = b.Blocks((across, layers), threads)
+    return b.launch(jobs[0].name, site.variant.backend, grid, numbered, inputs, [job.output for job in jobs])
 
 
 def launch_items(
@@ -56,7 +66,7 @@ def launch_items(
             body(item // per_row, item % per_row, *buffers)
 
     count = -(-rows * per_row // THREADS)
-    return launch_workgroups(site, name, count, THREADS, workgroup, [site.live, *inputs], output)
+    return launch_jobs(site, [Job(name, count, THREADS, workgroup, [site.live, *inputs], output)])[0]
 
 
 def each_item(items: int, threads: int) -> Iterator[b.Value]:
