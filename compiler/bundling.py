@@ -1,7 +1,9 @@
 """Compiles entries into a bundle, and reads them back out of one to compile again."""
 
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +20,33 @@ from quiree.runtime.compare import Answer
 from quiree.runtime.dtypes import F32, HostArray
 from quiree.runtime.errors import ArgumentError
 from quiree.runtime.files import PathLike
-from quiree.runtime.manifest import FORMAT, Check, Entry, Expected, Manifest, Stored, symbol_from
+from quiree.runtime.manifest import (
+    FORMAT,
+    Check,
+    Entry,
+    Expected,
+    Manifest,
+    ModelInfo,
+    Signature,
+    Stored,
+    symbol_from,
+)
 from quiree.runtime.parity import Progress
 from quiree.runtime.samples import Sample
 from quiree.runtime.tensor_files import write_tensors
+from quiree.runtime.tokenizer import TOKENIZER
 from quiree.targets.variant import Variant
 
 MAX_ENTRIES = 10_000
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """What the bundle of a whole model holds beside its entries."""
+
+    info: ModelInfo
+    answers: Mapping[str, HostArray]
+    files: Mapping[str, bytes]
 
 
 class Compiled:
@@ -35,6 +57,7 @@ class Compiled:
         sources: Sequence[Source],
         variants: Sequence[Variant],
         *,
+        model: ModelParts | None = None,
         keep_ir: PathLike | None = None,
         progress: Progress | None = None,
     ) -> None:
@@ -42,13 +65,15 @@ class Compiled:
             raise ArgumentError(f"there are {len(sources)} entries; a bundle holds 1 to {MAX_ENTRIES}")
         self._programs: dict[str, Program] = {}
         self._entries: dict[str, Entry] = {}
-        self._checks: dict[str, HostArray] = {}
+        self._model = model
+        self._checks: dict[str, HostArray] = dict(model.answers) if model else {}
         self._weights: dict[str, HostArray] = {}
         for source in sources:
             if source.name in self._entries:
                 raise ArgumentError(f"two entries are named {source.name!r}; give each its own name")
             bound = tuple(tuple(leaves) for leaves in source.weights)
-            self._entries[source.name] = Entry(self._program_name(source), self._check(source.case), bound)
+            check = self._check(source.case) if source.case else None
+            self._entries[source.name] = Entry(self._program_name(source), check, bound)
             for leaves in source.weights:
                 self._weights.update(leaves)
         stages = None if keep_ir is None else Path(keep_ir)
@@ -92,9 +117,12 @@ class Compiled:
         """Writes the whole bundle or nothing. It replaces an earlier bundle there, and no other folder."""
         signatures = {name: program.signature for name, program in self._programs.items()}
         builds = tuple(built.build for built in self._built)
+        info, companions = (self._model.info, self._model.files) if self._model else (None, {})
         with bundle.writing(
-            path, Manifest(FORMAT, bundle.IREE_VERSION, signatures, self._entries, builds)
+            path, Manifest(FORMAT, bundle.IREE_VERSION, signatures, self._entries, builds, info)
         ) as folder:
+            for file, content in companions.items():
+                (folder / file).write_bytes(content)
             for built in self._built:
                 for file, content in built.files.items():
                     (folder / file).write_bytes(content)
@@ -128,19 +156,27 @@ def sources_in(old: bundle.Bundle) -> list[Source]:
         name: tuple(_deserialize(old.read(bundle.program_file(symbol))) for symbol in signature.symbols(name))
         for name, signature in manifest.programs.items()
     }
+    read = functools.cache(old.weights.read) if old.weights else None  # Entries may share weights.
     for name, entry in manifest.entries.items():
-        signature, check = manifest.programs[entry.program], entry.check
-        assert check is not None
-        inputs = [
-            given if isinstance(given, Sample) else old.checks.read(given.name) for given in check.inputs
-        ]
-        outputs = zip(check.outputs, trees.tensors(signature.result), strict=True)
-        answers = [
-            Answer(old.checks.read(expected.name), tensor.dtype, expected.tier)
-            for expected, tensor in outputs
-        ]
-        weights = [{leaf: old.weights.read(leaf) for leaf in leaves} for leaves in entry.bound if old.weights]
-        sources.append(
-            Source(name, Program(signature, texts[entry.program], name), Case(inputs, answers), weights)
-        )
+        signature = manifest.programs[entry.program]
+        case = _case_in(old, entry.check, signature) if entry.check else None
+        weights = [{leaf: read(leaf) for leaf in leaves} for leaves in entry.bound if read]
+        sources.append(Source(name, Program(signature, texts[entry.program], name), case, weights))
     return sources
+
+
+def _case_in(old: bundle.Bundle, check: Check, signature: Signature) -> Case:
+    inputs = [given if isinstance(given, Sample) else old.checks.read(given.name) for given in check.inputs]
+    outputs = zip(check.outputs, trees.tensors(signature.result), strict=True)
+    answers = [
+        Answer(old.checks.read(expected.name), tensor.dtype, expected.tier) for expected, tensor in outputs
+    ]
+    return Case(inputs, answers)
+
+
+def model_in(old: bundle.Bundle) -> ModelParts | None:
+    if old.manifest.model is None:
+        return None
+    answers = {name: old.checks.read(name) for name in old.checks.tensors}
+    files = {TOKENIZER: old.read(TOKENIZER)} if TOKENIZER in old.manifest.files else {}
+    return ModelParts(old.manifest.model, answers, files)

@@ -34,7 +34,8 @@ class Source:
 
     name: str
     program: Program
-    case: Case
+    # A model's entries have none of their own.
+    case: Case | None
     weights: Sequence[Mapping[str, HostArray]] = field(default_factory=tuple)
 
 

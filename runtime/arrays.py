@@ -1,5 +1,7 @@
 """Arrays on a device, and host arrays from the libraries that users have."""
 
+import contextlib
+import mmap
 import sys
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 from iree import runtime as rt
 
 from quiree.runtime.checks import check_array, check_dtype, check_shape
-from quiree.runtime.devices import Device, open_device
+from quiree.runtime.devices import Device, Host, open_device, reporting
 from quiree.runtime.dtypes import (
     BF16,
     BOOL,
@@ -58,6 +60,28 @@ class DeviceArray:
     @classmethod
     def empty(cls, device: Device, tensor: Tensor) -> "DeviceArray":
         return cls(device, tensor.shape, tensor.dtype, tensor.nbytes)
+
+    @classmethod
+    def reserve(cls, device: Device, tensor: Tensor) -> "DeviceArray":
+        """Like `empty`, but on the CPU it takes memory only as it is written, a small page at a time."""
+        if not isinstance(device, Host) or sys.platform != "linux":
+            return cls.empty(device, tensor)
+        with reporting(f"can't reserve {tensor.nbytes} bytes on {device.target}"):
+            try:
+                # Kernels may read the whole of a last vector.
+                memory = mmap.mmap(-1, tensor.nbytes + 64, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            except OSError as error:
+                raise MemoryError(error.strerror) from None
+        with contextlib.suppress(OSError):  # Linux may be built without huge pages.
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        content = np.frombuffer(memory, U8)
+        array = cls(device, tensor.shape, tensor.dtype, tensor.nbytes, device.borrow(content))
+        array._host = content[: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
+        return array
+
+    def first_rows(self, rows: int) -> "DeviceArray":
+        """An array over the same memory, which is valid while this one lives."""
+        return DeviceArray(self.device, (rows, *self.shape[1:]), self.dtype, self.capacity, self.buffer)
 
     @property
     def ndim(self) -> int:

@@ -3,6 +3,11 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
 
 
 class Error(Exception):
@@ -15,6 +20,14 @@ class ArgumentError(Error, ValueError):
 
 class BundleError(ArgumentError):
     """A bundle is damaged, or was built for another version."""
+
+
+class OutOfContextError(ArgumentError):
+    """A sequence is longer than the context that its model was compiled for."""
+
+
+class OutOfPagesError(Error):
+    """A model's KV cache has too few free pages."""
 
 
 class TargetError(Error):
@@ -36,6 +49,15 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> ArgumentError
     hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
     listed = ", ".join(names[:24]) + (f" and {len(names) - 24} more" if len(names) > 24 else "")
     return ArgumentError(f"unknown {kind} {name!r}{hint}; valid: {listed or 'none'}")
+
+
+def converted(content: object, kind: type[T]) -> T:
+    """Checks what a JSON file held against a type. An error names the field."""
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        problem, _, field = str(error).replace("`", "").partition(" - at $.")
+        raise ArgumentError(f"{field}{': ' * bool(field)}{problem[:1].lower()}{problem[1:]}") from None
 
 
 @contextmanager

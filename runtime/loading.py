@@ -10,6 +10,7 @@ from quiree.runtime.cases import run_check
 from quiree.runtime.devices import DRIVERS, Device, Request, open_device
 from quiree.runtime.errors import CheckError, TargetError
 from quiree.runtime.manifest import Build
+from quiree.runtime.model_cases import run_model_check
 from quiree.runtime.module import Module
 from quiree.runtime.tpu import module_on, tpu_for
 
@@ -44,7 +45,11 @@ def open_build(bundle: Bundle, build: Build, device: Device) -> Module:
 
 def load(path: files.PathLike, target: str | None = None) -> Module:
     """Loads a bundle on `target`, or with none, on the best of its targets that can run here."""
-    bundle, request = Bundle(path), None if target is None else Request.parse(target)
+    return load_bundle(Bundle(path), target)
+
+
+def load_bundle(bundle: Bundle, target: str | None) -> Module:
+    request = None if target is None else Request.parse(target)
     builds = builds_for(bundle, request) if request else bundle.manifest.builds
     usable, reasons = [], []
     for build in sorted(builds, key=lambda build: list(DRIVERS).index(build.target)):
@@ -63,7 +68,7 @@ def load(path: files.PathLike, target: str | None = None) -> Module:
         )
     build, device = min(usable, key=lambda pair: (pair[1].emulated, pair[1].is_software))
     if device.emulated:
-        warnings.warn(f"JAX sees no TPU, so {build.variant} is emulated on the CPU, slowly", stacklevel=2)
+        warnings.warn(f"JAX sees no TPU, so {build.variant} is emulated on the CPU, slowly", stacklevel=3)
     module = open_build(bundle, build, device)
     _check_once(bundle, build, device, module)
     return module
@@ -80,11 +85,11 @@ def _check_once(bundle: Bundle, build: Build, device: Device, module: Module) ->
         parameters = manifest.programs[manifest.entries[name].program].parameters
         return sum(tensor.nbytes for parameter in parameters for tensor in trees.tensors(parameter.tree))
 
-    name = min(manifest.entries, key=argument_bytes)
-    for outcome in run_check(bundle, name, module, quick=True):
+    name = "step" if manifest.model else min(manifest.entries, key=argument_bytes)
+    for outcome in (run_model_check if manifest.model else run_check)(bundle, name, module, quick=True):
         if outcome.verdict.problem:
             raise CheckError(
-                f"{bundle.folder} gives a wrong answer on {build.variant} ({device.name}), so it was not loaded. "
-                f"{name}: {outcome.verdict.problem}. `quiree parity` on the bundle shows more"
+                f"{bundle.folder} gives a wrong answer on {build.variant} ({device.name}), so it was not "
+                f"loaded. {name}: {outcome.verdict.problem}. `quiree parity` on the bundle shows more"
             )
     files.remember(record, b"pass")

@@ -105,6 +105,33 @@ class Build(Struct, frozen=True):
         return self.variant.partition(":")[0]
 
 
+class ChatTemplate(Struct, frozen=True):
+    source: str
+    special_tokens: dict[str, str]
+
+
+class ModelCheck(Struct, frozen=True):
+    """One sequence, and the NMSE that each layer's output and the logits must stay below."""
+
+    tokens: tuple[int, ...]
+    layer_tiers: tuple[float, ...]
+    logits_tier: float
+
+
+class ModelInfo(Struct, frozen=True):
+    """Describes a bundle whose entries are a whole decoder: `step`, `head` and `layers`."""
+
+    model_type: str
+    vocabulary: Count
+    context: Count
+    sequences: Count
+    pages: Count
+    page_size: Count
+    end_tokens: tuple[int, ...]
+    chat: ChatTemplate | None
+    check: ModelCheck
+
+
 class Manifest(Struct, frozen=True):
     format: int
     iree: str
@@ -112,6 +139,7 @@ class Manifest(Struct, frozen=True):
     entries: dict[str, Entry]
     # Within a target, the fastest variant comes first.
     builds: tuple[Build, ...]
+    model: ModelInfo | None = None
     # Each file's SHA-256.
     files: dict[str, str] = {}
 

@@ -1,5 +1,6 @@
 """A build loaded on a device."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from quiree.runtime.devices import Device
 from quiree.runtime.errors import ArgumentError, about, unknown_name
 from quiree.runtime.functions import Executable
 from quiree.runtime.manifest import Build, Manifest
-from quiree.runtime.quantized import AffineWeight
+from quiree.runtime.quantized import AffineWeight, Quantized
 from quiree.runtime.tensor_files import TensorFile
 
 
@@ -90,6 +91,23 @@ class Module:
             self._programs[entry.program] = Program(self._executable, self._build, entry.program, signature)
         bound = []
         for parameter, leaves in zip(signature.parameters[-len(entry.bound) :], entry.bound, strict=False):
-            assert self._weights is not None
-            bound.append(self.put(trees.unflatten(parameter.tree, map(self._weights.read, leaves))))
+            bound.append(self._held(trees.unflatten(parameter.tree, leaves)))
         return EntryPoint(name, self._programs[entry.program], bound)
+
+    def _held(self, names: Any) -> Any:
+        """The bundle's weights, in the structure of their names. Entries share one copy of each."""
+        if not isinstance(names, str | Quantized):
+            parts = trees.children(names, "weights") or ()
+            return trees.with_parts(names, [self._held(part) for _, part in parts])
+        key = tuple(trees.leaves(names))
+        if key not in self._resident:
+            assert self._weights is not None
+            arrays = [self._weights.read(name) for name in key]
+            self._resident[key] = self.put(
+                arrays[0] if isinstance(names, str) else trees.with_parts(names, arrays)
+            )
+        return self._resident[key]
+
+    @functools.cached_property
+    def _resident(self) -> dict[tuple[str, ...], Any]:
+        return {}

@@ -13,6 +13,7 @@ from quiree.runtime.compare import Element, nmse
 from quiree.runtime.devices import Request
 from quiree.runtime.errors import TargetError, unknown_name
 from quiree.runtime.loading import builds_for, device_for, open_build
+from quiree.runtime.model_cases import run_model_check
 from quiree.runtime.module import Module
 
 Status = Literal["pass", "fail", "not run"]
@@ -39,6 +40,9 @@ class Row(msgspec.Struct, frozen=True):
     between_targets: float | None = None
     # The CPU stood in for the target's hardware.
     emulated: bool = False
+    # Of a model's logits: the KL divergence from the right ones, and the share of rows with the same best.
+    kl: float | None = None
+    top1: float | None = None
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -84,7 +88,9 @@ def check_bundle(
                 report.rows.append(Row(name, variant, *module))
                 continue
             try:
-                for outcome in run_check(bundle, name, module):
+                for outcome in (run_model_check if bundle.manifest.model else run_check)(
+                    bundle, name, module
+                ):
                     report.rows.append(_judge(name, variant, outcome, baselines))
             except TargetError as error:
                 report.rows.append(Row(name, variant, "fail", str(error)))
@@ -112,7 +118,9 @@ def _open_builds(
             try:
                 device = device_for(build.variant, build.requires, request.index if request else 0)
             except TargetError as error:
-                opened[label] = "not run", f"compiled only: {error}"
+                # Only its driver compiles the source in a Metal build.
+                stage = "source generated" if build.target == "metal" else "compiled only"
+                opened[label] = "not run", f"{stage}: {error}"
                 reasons.append(str(error))
                 continue
             report.devices[label] = device.name
@@ -155,4 +163,6 @@ def _judge(
         max_error=verdict.max_error,
         worst=verdict.worst,
         between_targets=between,
+        kl=outcome.kl,
+        top1=outcome.top1,
     )

@@ -1,5 +1,6 @@
 """The structure of arguments and results, as a bundle records it. Leaves come in JAX's order."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Union
@@ -142,5 +143,8 @@ def show(tree: Tree) -> str:
     if isinstance(tree, Record):
         return f"{tree.kind}({', '.join(parts + [f'{key}={value}' for key, value in tree.static.items()])})"
     if tree.keys is None:
+        if len(parts) > 3:  # As a model's layers are.
+            runs = [(part, len(list(run))) for part, run in itertools.groupby(parts)]
+            parts = [part if count == 1 else f"{count} x {part}" for part, count in runs]
         return f"({', '.join(parts)})"
     return "{" + ", ".join(f"{key!r}: {part}" for key, part in zip(tree.keys, parts, strict=True)) + "}"

@@ -5,15 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.checkpoint import open_checkpoint
-from quiree.runtime.errors import ArgumentError, BundleError, CheckError, CompileError, Error, TargetError
+from quiree.runtime.errors import (
+    ArgumentError,
+    BundleError,
+    CheckError,
+    CompileError,
+    Error,
+    OutOfContextError,
+    OutOfPagesError,
+    TargetError,
+)
 from quiree.runtime.loading import load
+from quiree.runtime.model import Completion, Model, load_model
 from quiree.runtime.module import Module
 from quiree.runtime.quantize import quantize_affine
 from quiree.runtime.quantized import AffineWeight, QuantizedKV
+from quiree.runtime.steps import Chunk
 
 __all__ = [
-    "AffineWeight", "ArgumentError", "BundleError", "CheckError", "CompileError", "DeviceArray", "Error",
-    "Module", "QuantizedKV", "TargetError", "compile", "example", "export_tpu", "jit", "load",
+    "AffineWeight", "ArgumentError", "BundleError", "CheckError", "Chunk", "CompileError", "Completion",
+    "DeviceArray", "Error", "Model", "Module", "OutOfContextError", "OutOfPagesError", "QuantizedKV",
+    "TargetError", "compile", "compile_model", "example", "export_tpu", "jit", "load", "load_model",
     "open_checkpoint", "ops", "quantize_affine",
 ]  # fmt: skip
 
@@ -21,6 +33,7 @@ if TYPE_CHECKING:
     from quiree import ops
     from quiree.compiler.api import compile, jit
     from quiree.compiler.exporting import export_tpu
+    from quiree.compiler.models import compile_model
     from quiree.compiler.user_files import example
 else:
 
@@ -32,6 +45,8 @@ else:
             return getattr(importlib.import_module("quiree.compiler.api"), name)
         if name == "export_tpu":
             return importlib.import_module("quiree.compiler.exporting").export_tpu
+        if name == "compile_model":
+            return importlib.import_module("quiree.compiler.models").compile_model
         if name == "example":
             return importlib.import_module("quiree.compiler.user_files").example
         raise AttributeError(f"module 'quiree' has no attribute {name!r}")

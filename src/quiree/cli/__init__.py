@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from quiree.cli import build, describe, parity
+from quiree.cli import build, describe, generate, parity
 from quiree.cli.output import complain
 from quiree.runtime.errors import CheckError, Error, TargetError
 
@@ -24,6 +24,7 @@ for _command in (
     build.compile,
     build.quantize,
     describe.inspect,
+    generate.generate,
 ):
     app.command()(_command)
 

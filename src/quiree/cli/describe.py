@@ -13,6 +13,8 @@ from quiree.runtime.errors import Error, TargetError
 from quiree.runtime.loading import builds_for, device_for
 from quiree.runtime.manifest import Choice, Entry, Signature
 
+_MODEL_FIELDS = ("model_type", "vocabulary", "context", "sequences", "pages", "page_size")
+
 
 def targets(json: Json = False) -> None:
     """List what can be compiled and run here, and why not."""
@@ -109,6 +111,7 @@ def inspect(
                 for symbol, bucket in symbols.items()
             ],
         }
+    model = {field: getattr(manifest.model, field) for field in _MODEL_FIELDS if manifest.model}
     if json:
         needs = [
             {
@@ -119,9 +122,12 @@ def inspect(
             }
             for build in builds
         ]
-        print_json({"format": manifest.format, "iree": manifest.iree, "builds": needs, "entries": entries})
+        whole = {"format": manifest.format, "iree": manifest.iree, "builds": needs, "entries": entries}
+        print_json(whole | ({"model": model} if model else {}))
         return
     say(f"{bundle}: format {manifest.format}, IREE {manifest.iree}\n")
+    if model:
+        say(f"A whole model: {', '.join(f'{field}={value}' for field, value in model.items())}\n")
     print_table(
         ["target", "file", "needs"],
         [[build.variant, build.file, " ".join(build.requires)] for build in builds],

@@ -53,6 +53,7 @@ def parity(
         )
     else:
         _print_matrix(report, by_op=not bundle and not cases)
+        _print_logits(report)
         _print_failures(report, bundle)
         _print_summary(report)
     raise typer.Exit(report.exit_status)
@@ -86,6 +87,29 @@ def _cell(rows: Sequence[Row]) -> Text:
     return Text((f"pass {worst:.0e}" if worst else "pass exact") + flag, "green")
 
 
+def _print_logits(report: Report) -> None:
+    """For a model: the worst figures of each target, and the first of its layers that fails."""
+    lines = []
+    for target in report.devices:
+        rows = [row for row in report.rows if row.target == target]
+        judged, layers = [row for row in rows if row.kl is not None], [r for r in rows if r.entry == "layers"]
+        if judged:
+            between = [row.between_targets for row in judged if row.between_targets is not None]
+            failed = (row.output or "unknown" for row in layers if row.status == "fail")
+            lines.append(
+                [
+                    target,
+                    f"{max(row.kl or 0 for row in judged):.1e}",
+                    f"{min(row.top1 or 0 for row in judged):.0%}",
+                    f"{max(between):.0e}" if between else "",
+                    next(failed, "none" if layers else "not run"),
+                ]
+            )
+    if lines:
+        say()
+        print_table(["logits on", "KL", "top-1", "NMSE between targets", "first layer that differs"], lines)
+
+
 def _print_failures(report: Report, bundle: Path | None) -> None:
     first = {(row.entry, row.target): row for row in reversed(report.rows) if row.status == "fail"}
     for row in reversed(first.values()):
@@ -109,6 +133,5 @@ def _print_summary(report: Report) -> None:
             failed = {row.entry for row in rows if row.status == "fail"}
             passed = {row.entry for row in rows if row.status == "pass"} - failed
             others = f"; {len(left)} not run: {left[0].reason}" if left else ""
-            say(
-                f"{target}: {len(passed)} passed and {len(failed)} failed, on {report.devices[target]}{others}"
-            )
+            counts = f"{len(passed)} passed and {len(failed)} failed"
+            say(f"{target}: {counts}, on {report.devices[target]}{others}")

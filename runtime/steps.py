@@ -1,0 +1,184 @@
+"""Runs a model on a batch of sequences, over its paged KV cache."""
+
+import threading
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quiree.runtime import trees
+from quiree.runtime.arrays import DeviceArray
+from quiree.runtime.dtypes import F32, I32, HostArray
+from quiree.runtime.errors import ArgumentError, OutOfContextError
+from quiree.runtime.manifest import ModelInfo
+from quiree.runtime.module import Module
+from quiree.runtime.trees import Tensor
+
+
+class Chunk(NamedTuple):
+    """The next tokens of one sequence.
+
+    start: how many of its tokens are in the cache already.
+    pages: its page table, with room for the new ones.
+    outputs: how many of the last tokens to give a result for.
+    """
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+    outputs: int = 1
+
+
+def checked_indices(name: str, values: Any, count: int, of: str) -> Sequence[int]:
+    try:
+        if isinstance(values, str | bytes):
+            raise TypeError(f"it is {'text' if isinstance(values, str) else 'bytes'}")
+        indices = array("i", values.tolist() if hasattr(values, "tolist") else values)
+    except (TypeError, OverflowError) as error:
+        raise ArgumentError(f"{name} must be a flat list of int32 values: {error}") from None
+    if not indices:
+        raise ArgumentError(f"{name} is empty; expected at least one of the {of}")
+    if min(indices) < 0 or max(indices) >= count:
+        at = next(at for at, index in enumerate(indices) if not 0 <= index < count)
+        raise ArgumentError(
+            f"{name} has {indices[at]} at position {at}; expected 0 to {count - 1}, for {count} {of}"
+        )
+    return indices
+
+
+def check_context(length: int, context: int) -> None:
+    if length > context:
+        raise OutOfContextError(
+            f"out of context: the sequence has {length} tokens, and the limit is {context}; "
+            "shorten it, or compile with a larger context"
+        )
+
+
+class Stepper:
+    """Owns a cache, and the arrays that calls read and fill. Threads take turns."""
+
+    def __init__(self, module: Module, info: ModelInfo) -> None:
+        self._module, self._info, self._step, self._head = module, info, module["step"], module["head"]
+        device, self._most_tokens = module.put(np.zeros(1, I32)).device, self._step.signature.buckets[-1]
+        given = {p.name: p.tree for entry in (self._step, self._head) for p in entry.signature.parameters}
+        self._caches = trees.build(given["caches"], lambda tensor: DeviceArray.reserve(device, tensor))
+        self._tables = trees.build(given["tables"], lambda tensor: np.zeros(tensor.shape, I32))
+        self._tokens, self._positions = np.zeros((2, self._most_tokens), I32)
+        self._counting = np.arange(info.context, dtype=I32)
+        self._hidden = trees.build(given["hidden"], lambda tensor: DeviceArray.reserve(device, tensor))
+        self._picked = np.zeros(info.sequences, I32)
+        self._logits = DeviceArray.reserve(device, Tensor.of((info.sequences, info.vocabulary), F32))
+        self._best = DeviceArray.reserve(device, Tensor.of((info.sequences,), I32))
+        # Prepared calls, by their count of rows.
+        self._steps: dict[int, Callable[[], Any]] = {}
+        self._heads: dict[int, Callable[[], Any]] = {}
+        self._lock = threading.Lock()
+
+    def step(self, chunks: Iterable[Chunk], greedy: bool = False) -> HostArray:
+        checked = self._checked(chunks)
+        count = sum(chunk.outputs for chunk in checked)
+        results = np.empty(count, I32) if greedy else np.empty((count, self._info.vocabulary), F32)
+        done = 0
+        with self._lock:
+            for pieces in self._calls(checked, self._most_tokens):
+                rows, wanted = self._fill_tables(pieces)
+                self._run_step(rows)
+                self._run_head(wanted, self._best if greedy else self._logits, results[done:])
+                done += len(wanted)
+        return results
+
+    def layer_outputs(self, chunk: Chunk) -> HostArray:
+        """[layers, tokens, hidden]."""
+        entry, parts = self._module["layers"], []
+        with self._lock:
+            for pieces in self._calls(self._checked([chunk]), entry.signature.buckets[-1]):
+                outputs, _ = entry(*self._arguments(self._fill_tables(pieces)[0]))
+                parts.append(np.stack([np.asarray(output) for output in outputs]))
+        return np.concatenate(parts, axis=1)
+
+    def _checked(self, chunks: Iterable[Chunk]) -> list[Chunk]:
+        """All are checked before the first is run, so that a refused step changes nothing."""
+        info, checked = self._info, []
+        if isinstance(chunks, Chunk) or not isinstance(chunks, Iterable):
+            raise ArgumentError(f"chunks is a {type(chunks).__name__}; expected a list of quiree.Chunk")
+        for number, chunk in enumerate(chunks):
+            try:
+                if not isinstance(chunk, Chunk):
+                    raise ArgumentError(f"it is a {type(chunk).__name__}; expected a quiree.Chunk")
+                tokens = checked_indices("tokens", chunk.tokens, info.vocabulary, "token ids")
+                pages = checked_indices("pages", chunk.pages, info.pages, "pages")
+                start, outputs = chunk.start, chunk.outputs
+                if not isinstance(start, int | np.integer) or start < 0:
+                    raise ArgumentError(f"start is {start!r}; expected an integer from 0")
+                if not isinstance(outputs, int | np.integer) or not 0 <= outputs <= len(tokens):
+                    raise ArgumentError(f"outputs is {outputs!r}; expected 0 to its {len(tokens)} tokens")
+                end = int(start) + len(tokens)
+                check_context(end, info.context)
+                needed = -(-end // info.page_size)
+                if len(set(pages[:needed])) < needed:
+                    raise ArgumentError(
+                        f"{end} tokens need {needed} different pages of {info.page_size}, "
+                        f"but pages begins with {len(set(pages[:needed]))}"
+                    )
+            except ArgumentError as error:
+                raise type(error)(f"chunk {number}: {error}") from None
+            checked.append(Chunk(tokens, int(start), pages[:needed], int(outputs)))
+        return checked
+
+    def _calls(self, chunks: list[Chunk], most_tokens: int) -> Iterator[list[Chunk]]:
+        """Where a chunk is cut depends on nothing else in the batch, and so neither does its rounding."""
+        pieces: list[Chunk] = []
+        rows = 0
+        for tokens, start, pages, outputs in chunks:
+            for first in range(0, len(tokens), most_tokens):
+                part = tokens[first : first + most_tokens]
+                if rows + len(part) > most_tokens or len(pieces) == self._info.sequences:
+                    yield pieces
+                    pieces, rows = [], 0
+                later = len(tokens) - first - len(part)
+                pieces.append(Chunk(part, start + first, pages, min(max(outputs - later, 0), len(part))))
+                rows += len(part)
+        if pieces:
+            yield pieces
+
+    def _fill_tables(self, pieces: list[Chunk]) -> tuple[int, list[int]]:
+        """Returns the count of rows, and those whose results are wanted."""
+        tables, size, slices = self._tables, self._info.page_size, self._tables["slices"]
+        row, column, wanted = 0, 0, list[int]()
+        for number, (tokens, position, pages, outputs) in enumerate(pieces):
+            end, stop = position + len(tokens), row + len(tokens)
+            self._tokens[row:stop], self._positions[row:stop] = tokens, self._counting[position:end]
+            tables["kv_lens"][number], tables["cu_q_lens"][number + 1] = end, stop
+            tables["page_indices"][number, : len(pages)] = pages
+            wanted += range(stop - outputs, stop)
+            while position < end:
+                page, slot = divmod(position, size)
+                length = min(size - slot, end - position)
+                slices[:, column] = pages[page] * size + slot, row, length
+                position, row, column = position + length, row + length, column + 1
+        tables["num_seqs"][0], tables["num_slices"][0] = len(pieces), column
+        return row, wanted
+
+    def _arguments(self, rows: int) -> tuple[Any, ...]:
+        return self._tokens[:rows], self._positions[:rows], self._tables, self._caches
+
+    def _run_step(self, rows: int) -> None:
+        if rows not in self._steps:
+            out = self._hidden.first_rows(rows), self._caches
+            if rows > self._info.sequences:  # A prepared call keeps its scratch, so only decoding has them.
+                self._step(*self._arguments(rows), out=out)
+                return
+            self._steps[rows] = self._step.prepare(*self._arguments(rows), out=out)
+        self._steps[rows]()
+
+    def _run_head(self, wanted: list[int], source: DeviceArray, results: HostArray) -> None:
+        for first in range(0, len(wanted), len(self._picked)):
+            rows = wanted[first : first + len(self._picked)]
+            count = len(rows)
+            self._picked[:count] = rows
+            if count not in self._heads:
+                out = self._logits.first_rows(count), self._best.first_rows(count)
+                self._heads[count] = self._head.prepare(self._picked[:count], self._hidden, out=out)
+            self._heads[count]()
+            source.read_into(results[first : first + count])
