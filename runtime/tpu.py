@@ -27,7 +27,10 @@ Read = Callable[[str], bytes]
 
 @dataclass
 class _Held:
-    """A `DeviceArray`'s buffer. JAX's arrays never change, so a write puts another here."""
+    """A `DeviceArray`'s buffer. JAX's arrays never change, so a write puts another here.
+
+    It is empty before the first write, and has fewer rows after one through `first_rows`.
+    """
 
     array: Any = None
 
@@ -53,10 +56,25 @@ class Tpu(Device):
             buffer.array = self.place(array)
 
     def download(self, buffer: _Held, size: int) -> HostArray:
-        if buffer.array is None:  # A prepared call's result, before its first run.
-            return np.zeros(size, U8)
         with reporting("a copy failed on tpu"):
-            return np.ascontiguousarray(buffer.array).reshape(-1).view(U8)
+            held = np.ascontiguousarray(() if buffer.array is None else buffer.array).reshape(-1).view(U8)
+        return np.pad(held[:size], (0, max(size - held.size, 0)))
+
+    def values(self, array: DeviceArray) -> Any:
+        import jax.numpy as jnp
+
+        if array.buffer.array is None:
+            return jnp.zeros(array.shape, array.dtype, device=self.jax_device)
+        return _with_rows(array.buffer.array, array.shape[0]) if array.shape else array.buffer.array
+
+
+def _with_rows(array: Any, rows: int) -> Any:
+    """Cut, or padded with zeros."""
+    import jax.numpy as jnp
+
+    if len(array) < rows:
+        return jnp.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
+    return array if len(array) == rows else array[:rows]
 
 
 @functools.cache
@@ -130,7 +148,9 @@ class _ExportedProgram(Program):
         import jax
 
         with reporting("a call failed on tpu"):
-            arrays = [v.buffer.array if type(v) is DeviceArray else self.device.place(v) for v in leaves]
+            arrays = [
+                self.device.values(v) if type(v) is DeviceArray else self.device.place(v) for v in leaves
+            ]
             values = self._in_buckets(arrays, rows) if self.signature.buckets else self._calls[0](*arrays)
             for result, value in zip(results, jax.block_until_ready(values), strict=True):
                 if type(result) is DeviceArray:
@@ -145,9 +165,8 @@ class _ExportedProgram(Program):
         for start in range(0, rows, buckets[-1]):
             count = min(rows - start, buckets[-1])
             at = bisect.bisect_left(buckets, count)
-            padding = [(0, buckets[at] - count)]
             inputs = [
-                jnp.pad(array[start : start + count], padding + [(0, 0)] * (array.ndim - 1)) if cut else array
+                _with_rows(array[start : start + count], buckets[at]) if cut else array
                 for array, cut in zip(arrays, self.is_rows, strict=True)
             ]
             parts.append(

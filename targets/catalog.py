@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from quiree.runtime.devices import Device, Request
+from quiree.runtime.devices import Device, Request, open_device
 from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
 from quiree.runtime.hardware import cpu_features
 from quiree.runtime.loading import device_for
@@ -19,6 +19,13 @@ def _defaults(target: str) -> list[Variant]:
     if target == "cuda":
         return [VARIANTS["cuda:sm_90"], VARIANTS["cuda:sm_80"]]
     variants = [variant for variant in VARIANTS.values() if variant.target == target]
+    if target == "rocm":
+        try:
+            architectures = open_device(target).features
+        except TargetError:
+            architectures = frozenset()
+        own = [variant for variant in variants if architectures.issuperset(variant.requires)]
+        return own or [VARIANTS["rocm:gfx942"], VARIANTS["rocm:gfx1100"]]
     if target != "cpu":
         return variants
     usable = [variant for variant in variants if cpu_features().issuperset(variant.requires)]

@@ -5,6 +5,7 @@ the prefetched page table tells the pipeline which page to bring next.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -42,7 +43,7 @@ def ragged_paged_attention(
     is_int4 = getattr(kv_pages, "format", None) == "int4"
     # The heads that share a KV head become rows of one matrix.
     grouped = (evens_first(q) if is_int4 else q).reshape(tokens, kv_heads, -1, dim).swapaxes(0, 1)
-    attempt = functools.partial(_in_blocks, site, grouped, kv_pages, *indices, **options)
+    attempt = functools.partial(_in_blocks, site, grouped, kv_pages, indices, **options)
     # A run of one query costs a whole block, so it is only as high as the MXU needs.
     most = max(chips.LANES >> (heads // kv_heads - 1).bit_length(), 8)
     result = chips.first_that_fits(attempt, chips.row_blocks(tokens, F32, most))
@@ -78,10 +79,7 @@ def _in_blocks(
     site: Site,
     q: jax.Array,
     kv_pages: Any,
-    kv_lens: jax.Array,
-    page_indices: jax.Array,
-    cu_q_lens: jax.Array,
-    num_seqs: jax.Array,
+    indices: Sequence[jax.Array],
     block: int,
     *,
     sm_scale: float,
@@ -93,7 +91,7 @@ def _in_blocks(
     """q: [Hkv, T, H / Hkv, D]."""
     (kv_heads, tokens, group, dim), (pages, page_size) = q.shape, kv_pages.shape[:2]
     rows, (parts, structure) = block * group, jax.tree.flatten(kv_pages)
-    runs = _runs(tokens, block, page_size, sliding_window, kv_lens, page_indices, cu_q_lens, num_seqs)
+    runs, page_indices = _runs(tokens, block, page_size, sliding_window, *indices), indices[1]
     page_counts = pl.cdiv(runs.end_key, page_size) - runs.first_key // page_size
     grid = (runs.first_query < tokens).sum(dtype=I32), jnp.maximum(page_counts.max(), 1)
 

@@ -38,7 +38,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def packing(dtype: Any) -> int:
     """How many rows share the 32 bits of a sublane."""
-    return 4 // np.dtype(dtype).itemsize
+    return 4 // int(np.dtype(dtype).itemsize)
 
 
 def tile_rows(dtype: Any) -> int:
@@ -49,7 +49,7 @@ def vmem_bytes(shape: Sequence[int], dtype: Any) -> int:
     """The last two axes take whole tiles."""
     *outer, rows, columns = (1, *shape)
     elements = math.prod(outer) * round_up(rows, tile_rows(dtype)) * round_up(columns, LANES)
-    return elements * np.dtype(dtype).itemsize
+    return elements * 4 // packing(dtype)
 
 
 def check_block(block: Sequence[int], shape: Sequence[int], dtype: Any) -> None:
