@@ -243,10 +243,10 @@ class Teams:
         if self._on_cpu:
             worthwhile = _ceil_div(self.rows * self._row_bytes, _CORE_BYTES)
             return b.Cores(min(self.runs or self.rows * self._pieces, worthwhile))
-        # A workgroup goes round again for the rows that the grid does not reach.
-        most = max(_PLENTY_WORKGROUPS // self.runs, 4) if self.runs else _MAX_WORKGROUPS
         needed = _ceil_div((self.longest_run or self.rows) * self._size, _THREADS)
-        return b.Blocks((min(needed, most), min(self.runs or 1, _MAX_WORKGROUPS)), _THREADS)
+        # A workgroup goes round again for the rows that the grid does not reach.
+        across = min(needed, max(_PLENTY_WORKGROUPS // self.runs, 4)) if self.runs else needed
+        return b.Blocks(tuple(min(count, _MAX_WORKGROUPS) for count in (across, self.runs or 1)), _THREADS)
 
     @property
     def streams(self) -> bool:
