@@ -30,12 +30,17 @@ def widen(bits: Value, dtype: DType) -> Value:
         return (bits << 16).bitcast(F32)
     if dtype == F16:
         return bits.to(U16).bitcast(F16).to(F32)
-    if dtype == FP8:  # Moved into an f16's fields, it reads as 2**-8 times its value.
-        # A CPU fits twice as many 16-bit lanes in a register. Either way, the sign is extended.
-        moved = bits.to(I8).to(I16) << 7 if on_cpu() else bits.bitcast(I32) << 24 >> 17
-        half = where((moved & 0x3F80).equals(0x3F80), -1, moved & ~0x4000)
-        return half.to(U16).bitcast(F16).to(F32) * 256.0
+    if dtype == FP8:
+        return fp8_over_256(bits) * 256.0
     return bits.bitcast(F32)
+
+
+def fp8_over_256(bits: Value) -> Value:
+    """What an fp8 code reads as once it is moved into an f16's fields. A scale can take the 256."""
+    # A CPU fits twice as many 16-bit lanes in a register. Either way, the sign is extended.
+    moved = bits.to(I8).to(I16) << 7 if on_cpu() else bits.bitcast(I32) << 24 >> 17
+    # That leaves a copy of the sign atop the exponent. It becomes the carry that only NaN's code makes.
+    return (moved ^ moved + 0x80 & 0x4000).to(U16).bitcast(F16).to(F32)
 
 
 def narrow(value: Value, dtype: DType) -> Value:
