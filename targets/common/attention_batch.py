@@ -183,7 +183,7 @@ class Paged(Batch):
     ) -> None:
         super().__init__(q, kv_pages, [*kv_arrays(kv_pages), *indices], sm_scale, sliding_window)
         self._cache, self._static_scales, self.soft_cap = kv_pages, (k_scale, v_scale), soft_cap
-        self._pages, self._page_size, both, _ = kv_pages.shape
+        self._pages, self._page_size, both, _ = map(int, kv_pages.shape)
         self.room, self._pages_per_seq = indices[1].shape
         self.kv_heads, self.capacity = both // 2, self._pages_per_seq * self._page_size
         self.tokens, self.token_counts = q.shape[0], range(1, q.shape[0] + 1)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from quiree.runtime.dtypes import F32, I32
 from quiree.targets import builder as b
-from quiree.targets.builder.emit import on_cpu
+from quiree.targets.builder.emit import current
+from quiree.targets.builder.values import lanewise
 
 # The score of a key that a query does not see. Its weight is exactly 0.
 HIDDEN = -math.inf
@@ -74,9 +75,11 @@ def capped(score: b.Value, cap: float | None) -> b.Value:
 
 
 def _decay(x: b.Value) -> b.Value:
-    """`exp(x)` for `x <= 0`, which on the CPU takes half the instructions of IREE's."""
-    if not on_cpu():
-        return b.exp(x)
+    """`exp(x)` where it can't overflow. IREE's own is a long polynomial, even on a GPU."""
+    if current().backend == "spirv":
+        return lanewise("spirv.GL.Exp", x)
+    if current().backend != "cpu":
+        return b.intrinsic("llvm.exp2.f32", [x * math.log2(math.e)], F32, 1)
     x = b.maximum(-88.0, x)
     rounded = b.fma(x, math.log2(math.e), _ROUNDER)
     fraction = b.fma(x, math.log2(math.e), _ROUNDER - rounded)

@@ -13,7 +13,8 @@ from quiree.targets.cpu.attention_splits import Splits, squads_for
 from quiree.targets.cpu.attention_tiles import STRIP_VECTORS, Tiles, workspace_floats
 from quiree.targets.variant import Site, kernel
 
-_DOUBLINGS = (96, 256, 512, 1024, 4096, 8192)
+# Past each of these lengths, the keys are in twice as many splits.
+_DOUBLINGS = (64, 512, 1024, 2048, 4096, 8192)
 _FEW_TOKENS = 4
 # Each has a workspace, which takes memory only once it is used.
 _MOST_WORKGROUPS = 256
@@ -38,7 +39,7 @@ def _attend(batch: Batch, variant: CpuVariant) -> Any:
         partials = batch.launch(
             "attention_splits",
             "cpu",
-            b.Cores(plan.split_tokens * plan.most_splits * squads_for(plan, variant).count, 1),
+            b.Cores(plan.split_tokens * plan.most_splits * squads_for(plan, variant).count),
             lambda partials: Splits(plan, variant, partials).run(),
             [],
             [plan.partials],
@@ -58,7 +59,7 @@ def _attend(batch: Batch, variant: CpuVariant) -> Any:
     workgroups = min(batch.kv_heads * (strips if plan.has_tiles else batch.tokens), _MOST_WORKGROUPS)
     workspace = [Tensor.of([workgroups, workspace_floats(plan, variant)], F32)] if plan.has_tiles else []
     name = "attention_tiles" if plan.has_tiles else "attention_merge"
-    return batch.launch(name, "cpu", b.Cores(workgroups, 1), body, [partials], [batch.result, *workspace])
+    return batch.launch(name, "cpu", b.Cores(workgroups), body, [partials], [batch.result, *workspace])
 
 
 def _merge(plan: Plan, dealer: Dealer, partials: b.Buffer, result: b.Buffer) -> None:

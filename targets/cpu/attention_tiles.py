@@ -130,9 +130,9 @@ class Tiles:
                 b.as_index(batch.key_row(tile.sequence, at))
                 for at in (block + key, b.minimum(block + key + _BLOCK, stop - 1))
             )
+            pairs.prefetch(ahead, tile.kv_head)
             for cached, table in ((batch.keys, self.keys), (batch.values, self.values)):
                 row = here + cached.head_row(tile.kv_head)
-                pairs.prefetch(cached, ahead + cached.head_row(tile.kv_head), 0, pairs.width // pairs.span, 2)
                 scale = pairs.row_scale(cached, row)
                 for ((column, count),) in pairs.runs(1):
                     for half, codes in enumerate(pairs.codes(cached, row, column, count)):

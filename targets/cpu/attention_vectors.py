@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from quiree.runtime.dtypes import BF16, F16, F32, FP8, I8, I16, I32, U32
+from quiree.runtime.dtypes import BF16, BOOL, F32, FP8, I32, U8, U32
 from quiree.targets import builder as b
+from quiree.targets.builder.floats import fp8_over_256
 from quiree.targets.common.attention_batch import Batch, Cached
 
 _LINE_BYTES = 64
@@ -94,13 +95,14 @@ class Pairs:
             assert zero is not None
             pair = [b.fma(nibbles.to(F32), scale, zero) for nibbles in (both & 15, both >> 4)]
         elif rows.format == "fp8":
-            pair = self._halves(_shrunken_fp8(rows.data.view(I8).load(at, self.span, count=partial)))
+            pair = self._halves(fp8_over_256(rows.data.view(U8).load(at, self.span, count=partial)))
         else:
             read = rows.codes if self.has_row_scales else rows.load
             pair = self._halves(read(row, column, self.span, count=partial))
         return [cached.rescale(vector) for vector in pair]
 
     def row_scale(self, cached: Cached, row: b.Index) -> b.Value | None:
+        """What `codes` must be multiplied by, if anything."""
         scale = cached.rows.scale(row) if self.has_row_scales else None
         return scale * 256.0 if scale is not None and cached.rows.data.dtype == FP8 else scale
 
@@ -108,13 +110,15 @@ class Pairs:
     def has_row_scales(self) -> bool:
         return self.batch.keys.rows.format in ("int8", "fp8")
 
-    def prefetch(self, cached: Cached, row: b.Index, first: b.Index, pairs: int, level: int) -> None:
-        """Asks for that many pairs of a row, from column `first`."""
-        data, dim = cached.rows.data, self.batch.dim
-        stored = self.batch.row_bytes // data.dtype.itemsize
-        at = row * stored + first // (dim // stored)
-        for offset in range(0, pairs * self.span * stored // dim, _LINE_BYTES // data.dtype.itemsize):
-            data.prefetch(at + offset, level)
+    def prefetch(self, key_row: b.Value, kv_head: b.Value) -> None:
+        """Asks for a key and its value, with their scales."""
+        for cached in (self.batch.keys, self.batch.values):
+            rows, row = cached.rows, key_row + cached.head_row(kv_head)
+            itemsize = rows.data.dtype.itemsize
+            for offset in range(0, self.batch.row_bytes, _LINE_BYTES):
+                rows.data.prefetch(row * (self.batch.row_bytes // itemsize) + offset // itemsize, level=2)
+        for part in filter(None, (rows.scales, rows.zeros)):
+            part.prefetch(row * rows.groups, level=2)
 
     def read_query(self, at: b.Value, table: Table) -> None:
         """Puts a query, times the softmax's scale, in the table's first row."""
@@ -134,17 +138,20 @@ class Pairs:
         return [both.shuffle(range(first, first + self.lanes)) for first in (0, self.lanes)]
 
 
-def _shrunken_fp8(codes: b.Value) -> b.Value:
-    """Sign-extended e4m3 codes as f32, over 256, by way of an f16's fields."""
-    fields = codes.to(I16) << 7
-    # The exponent's top bit holds a copy of the sign. It becomes the carry that only a NaN code makes.
-    return (fields ^ (fields + 0x80 & 0x4000)).bitcast(F16).to(F32)
+def any_lane(flags: b.Value) -> b.Value:
+    return b.intrinsic(f"llvm.vector.reduce.or.v{flags.lanes}i1", [flags], BOOL, 1)
 
 
-def exchange(first: b.Value, second: b.Value, distance: int) -> tuple[b.Value, b.Value]:
-    """A round of a transposition: swaps one's upper runs of `distance` lanes for the other's lower."""
-    lanes = first.lanes
-    lower = [lane + lanes - distance if lane & distance else lane for lane in range(lanes)]
+def _exchange(first: b.Value, second: b.Value, distance: int) -> tuple[b.Value, b.Value]:
+    """A round of a transposition, in shuffles that are one instruction each.
+
+    Two rounds part the even lanes from the odd within each four. Later ones swap runs of `distance`.
+    """
+    lanes = range(first.lanes)
+    if distance < 4:
+        lower, distance = [lane // 4 * 4 + lane % 2 * 2 + lane // 2 % 2 * len(lanes) for lane in lanes], 1
+    else:
+        lower = [lane + len(lanes) - distance if lane & distance else lane for lane in lanes]
     return first.shuffle(lower, second), first.shuffle([lane + distance for lane in lower], second)
 
 
@@ -152,7 +159,7 @@ def transposed(vectors: list[b.Value]) -> list[b.Value]:
     vectors, distance = list(vectors), 1
     while distance < len(vectors):
         for at in (at for at in range(len(vectors)) if not at & distance):
-            vectors[at], vectors[at + distance] = exchange(vectors[at], vectors[at + distance], distance)
+            vectors[at], vectors[at + distance] = _exchange(vectors[at], vectors[at + distance], distance)
         distance *= 2
     return vectors
 
@@ -164,5 +171,5 @@ def folded(vectors: list[b.Value], distance: int = 1) -> b.Value:
     """
     if len(vectors) == 1:
         return vectors[0]
-    halves = [exchange(*vectors[at : at + 2], distance) for at in range(0, len(vectors), 2)]
+    halves = [_exchange(vectors[at], vectors[at + 1], distance) for at in range(0, len(vectors), 2)]
     return folded([lower + upper for lower, upper in halves], 2 * distance)

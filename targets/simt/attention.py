@@ -86,6 +86,6 @@ def _merge(plan: Plan, dealer: Dealer, sweeps: int, partials: b.Buffer, result: 
             head, column = at // batch.dim, at % batch.dim
             with b.when(head < batch.heads):
                 answer = plan.answer(
-                    partials, (sequence, token, head), splits, column, 4, min(plan.most_splits, 8)
+                    partials, (sequence, token, head), splits, column, 4, min(plan.most_splits, 4)
                 )
                 result.store(batch.query_at(sequence, token, head) + column, answer)

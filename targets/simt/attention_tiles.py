@@ -5,7 +5,7 @@ columns of every chunk of the head.
 """
 
 import functools
-import itertools
+import operator
 from collections.abc import Callable
 
 from quiree.runtime.dtypes import F32, I32
@@ -90,13 +90,21 @@ class Tiles:
             for first, chunk in zip(chunks, sums, strict=True):
                 self._fill(first, (self.block, values))
                 self._add_values(chunk)
-        totals = self._across([softmax.total for softmax in softmaxes], lambda x, y: x + y)
-        for (first, chunk), (at, row) in itertools.product(
-            zip(chunks, sums, strict=True), enumerate(self.my_rows)
-        ):
-            column = first + self.across * 4
-            with b.when((row < tile.live_rows) & (column < batch.dim)):
-                self.result.store(tile.query_at(row) + column, chunk[at] * reciprocal(totals[at]))
+        factors = [*map(reciprocal, self._across([softmax.total for softmax in softmaxes], operator.add))]
+        for first, chunk in zip(chunks, sums, strict=True):
+            self._write(tile, first, [total * factor for total, factor in zip(chunk, factors, strict=True)])
+
+    def _write(self, tile: Tile, first: int, answers: list[b.Value]) -> None:
+        """Stores a chunk of the result, by way of shared memory so that each thread has a whole piece."""
+        for row, answer in zip(self.my_rows, answers, strict=True):
+            self.weights.store(row * _STRIDE + self.across * 4, answer)
+        b.barrier()
+        column = first + self.fill_column
+        rows = b.where(column < self.batch.dim, b.minimum(tile.live_rows, self.rows), 0)
+        for row in b.loop(self.fill_row, rows, self.fill_step):
+            piece = self.weights.load(row * _STRIDE + self.fill_column, self.width)
+            self.result.store(tile.query_at(row.to(I32)) + column, piece)
+        b.barrier()
 
     def _query(self, at: b.Value) -> _Reader:
         return lambda column, lanes: self.batch.queries.load(at + column, lanes) * self.batch.scale
