@@ -72,7 +72,9 @@ def _print_matrix(report: Report, by_op: bool) -> None:
             row.target, []
         ).append(row)
     targets = list(dict.fromkeys(row.target for row in report.rows))
-    lines = [[name, *(_cell(line[target]) for target in targets)] for name, line in cells.items()]
+    lines: list[list[str | Text]] = [
+        [name, *(_cell(line[target]) for target in targets)] for name, line in cells.items()
+    ]
     print_table(["op" if by_op else "entry", *targets], lines)
 
 
