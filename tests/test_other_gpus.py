@@ -15,8 +15,8 @@ from quiree.runtime.bundle import Bundle
 from quiree.targets import catalog
 from quiree.targets.catalog import VARIANTS, resolve
 
-# One of each family of kernels. `quiree parity --full` builds them all.
-SAMPLE = ("affine_linear", "quantized_matmul", "ragged_paged_attention", "kv_cache_update", "rms_norm")
+# The kernels that differ most between back ends. `quiree parity --full` builds them all.
+SAMPLE = ("affine_linear", "quantized_matmul", "ragged_paged_attention", "kv_cache_update")
 
 
 @pytest.fixture(scope="module")

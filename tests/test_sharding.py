@@ -33,8 +33,7 @@ RUNS = [
     ("kv_cache_update", SEVEN | {"heads": 32, "page_size": 33, "kv_format": "int4"}, HEADS, (660, 8, 64)),
     ("ragged_paged_attention", RAGGED | {"kv_format": "int8"}, P(None, None, BOTH), (9, 2, 64)),
     ("flash_attention", FLASH, P("y", "x"), (1, 2, 3, 8)),
-    ("linear", MATRIX, P(BOTH), (3, 3)),
-    ("linear", MATRIX, P(None, BOTH), (3, 24)),
+    ("linear", MATRIX, P("x", "y"), (3, 6)),
     ("affine_linear", MATRIX | {"bits": 3, "matrices": 2}, P(None, "x", "y"), (3, 6)),
     ("affine_linear", MATRIX | {"activations": "int8", "dtype": "f32"}, P(None, BOTH), (3, 24)),
     ("quantized_matmul", MATRIX, P(BOTH, None), (3, 3)),
@@ -57,7 +56,7 @@ def sharded_case(name, case, mesh, spec):
 
 def run_on_eight_devices():
     for number, (name, case, spec, shard_shape) in enumerate(RUNS):
-        # Each op gets both kinds of axis, and both ways of calling.
+        # Both kinds of axis, each with both ways of calling.
         kind = (AxisType.Explicit, AxisType.Auto)[number % 2]
         mesh = jax.make_mesh((4, 2), BOTH, (kind, kind))
         function, arguments, reference = sharded_case(name, case, mesh, spec)

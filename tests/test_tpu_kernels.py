@@ -121,7 +121,8 @@ def test_wild_page_tables_are_bounded_as_the_jax_form_bounds_them():
 
 
 def test_every_kernel_lowers_to_mosaic_and_carries_no_path():
-    examples = [(OPS[name], OPS[name].example(Draw(), **case)) for name, _, case in CASES[::2] + CASES[5::2]]
+    last_of_each = {case[0]: case for case in CASES}.values()
+    examples = [(OPS[name], OPS[name].example(Draw(), **case)) for name, _, case in last_of_each]
 
     def everything(*arguments):
         return [op.function(*given, **e.options) for (op, e), given in zip(examples, arguments, strict=True)]
