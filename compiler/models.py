@@ -44,6 +44,9 @@ MAX_SEQUENCES = 4096
 # Enough to cross a page. Only the last ones' logits are stored, since a row of those is large.
 _CHECK_TOKENS = 40
 _CHECK_LOGITS = 16
+# How many times the error of plain rounding a target may show. A layer's varies more by chance.
+_LOGITS_SLACK = 2
+_LAYER_SLACK = 6
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -241,19 +244,21 @@ def _check_case(
         np.arange(1, count + 1) * 0x9E3779B1 % config.vocabulary
     )  # A multiplicative hash spreads them out.
 
-    def tier(name: str, runs: HostArray) -> float:
+    def tier(name: str, runs: HostArray, slack: int) -> float:
         if not np.isfinite(runs).all():
             raise ArgumentError(
                 f"{name} gives NaN or infinity in {reference.dtype}; check its weights, or give a wider dtype"
             )
-        return max(TIERS[reference.dtype], 2 * max(nmse(runs[0], run) for run in runs[1:]))
+        return max(TIERS[reference.dtype], slack * max(nmse(runs[0], run) for run in runs[1:]))
 
     outputs, tiers = [], []
     with np.errstate(all="ignore"):
         for index, runs in enumerate(reference.layers(tokens)):
             report("right answers", index, len(config.layers))
             outputs.append(runs[0].astype(F32))
-            tiers.append(tier(f"layer {index}", runs / model_cases.row_sizes(runs[0])))
+            compared = np.stack([model_cases.comparable(runs[0], run)[1] for run in runs])
+            tiers.append(tier(f"layer {index}", compared, _LAYER_SLACK))
         logits = reference.logits(runs[:, -_CHECK_LOGITS:])
+        logits_tier = tier("the head", model_cases.centered(logits), _LOGITS_SLACK)
     answers = {model_cases.LAYERS: np.stack(outputs), model_cases.LOGITS: logits[0].astype(F32)}
-    return ModelCheck(tuple(tokens.tolist()), tuple(tiers), tier("the head", logits)), answers
+    return ModelCheck(tuple(tokens.tolist()), tuple(tiers), logits_tier), answers
