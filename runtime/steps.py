@@ -10,7 +10,7 @@ import numpy as np
 from quiree.runtime import trees
 from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.dtypes import F32, I32, HostArray
-from quiree.runtime.errors import ArgumentError, OutOfContextError
+from quiree.runtime.errors import ArgumentError, OutOfContextError, TargetError
 from quiree.runtime.manifest import ModelInfo
 from quiree.runtime.module import Module
 from quiree.runtime.trees import Tensor
@@ -61,6 +61,8 @@ class Stepper:
     def __init__(self, module: Module, info: ModelInfo) -> None:
         self._module, self._info, self._step, self._head = module, info, module["step"], module["head"]
         device, self._most_tokens = module.put(np.zeros(1, I32)).device, self._step.signature.buckets[-1]
+        if device.target == "tpu" and not device.emulated:
+            raise TargetError("running a whole model on a TPU is not implemented; load another target")
         given = {p.name: p.tree for entry in (self._step, self._head) for p in entry.signature.parameters}
         self._caches = trees.build(given["caches"], lambda tensor: DeviceArray.reserve(device, tensor))
         self._tables = trees.build(given["tables"], lambda tensor: np.zeros(tensor.shape, I32))
