@@ -59,7 +59,7 @@ def multiplier(arithmetic):
     It uses the CPU's best instructions for "int8" or "int16" activations times 4-bit codes, for
     "w8a8", for "bf16" or for "f32".
     """
-    (variant,), steps, rows = resolve("cpu"), 1 << 19, 5
+    (variant,), steps, rows = resolve("cpu"), 1 << 18, 5
     if arithmetic in ("int8", "int16"):
         dot = variant.dots[0 if arithmetic == "int8" else -1]
         step, kind, depth = dot.step, I32, dot.depth
@@ -73,10 +73,11 @@ def multiplier(arithmetic):
         sums = {(row, column): b.Variable(0, kind, lanes) for row in range(rows) for column in range(columns)}
         for _ in b.loop(steps // 256 * (parts // b.workgroups())):
             for at in b.loop(0, 256 * lanes, lanes):
-                for (row, column), total in sums.items():
-                    total.set(
-                        step(total, words.load(at + column * 64, lanes), words[at + row].broadcast(lanes))
-                    )
+                vectors = [words.load(at + column * 64, lanes) for column in range(columns)]
+                for row in range(rows):
+                    scalar = words[at + row * 34].broadcast(lanes)
+                    for column, vector in enumerate(vectors):
+                        sums[row, column].set(step(sums[row, column], vector, scalar))
         results.store(b.workgroup() * 16, sum(total.bitcast(I32) for total in sums.values()))
 
     return _probe(body, 8192), parts * steps * rows * columns * lanes * depth

@@ -279,3 +279,10 @@ def intrinsic(name: str, operands: Sequence[Value], dtype: DType, lanes: int) ->
         operandSegmentSizes=f"array<i32: {len(operands)}, 0>",
     )
     return Value([result], dtype, lanes)
+
+
+def pinned(value: Value) -> Value:
+    """The same x86 vector, computed at this point. LLVM would finish unrolled sums one by one, and spill."""
+    empty = {"asm_string": '""', "constraints": '"=v,0"', "has_side_effects": "unit"}
+    hidden = emit("llvm.inline_asm", value.parts, value.parts[0].type, **empty)
+    return Value([hidden], value.dtype, value.lanes)

@@ -15,7 +15,7 @@ from quiree.targets import builder as b
 from quiree.targets.codes import code_at
 from quiree.targets.cpu import CpuVariant, cpu_variant
 from quiree.targets.cpu.digits import FULL, INT8, Digits
-from quiree.targets.cpu.matmul import Form, Projection, Rows, Scratch, Tiling, matmul
+from quiree.targets.cpu.matmul import Form, Projection, Rows, Scratch, Tiling, matmul, unrolled
 from quiree.targets.cpu.routing import OneMatrix
 from quiree.targets.tuning import tuned
 from quiree.targets.variant import Site, kernel
@@ -138,8 +138,11 @@ class AffineMatrix:
                 return [decoded.load(step * width + panel * lanes, lanes) for panel in range(panels)]
 
             for top in b.loop(0, count, block_rows):
-                records = [digits.record(rows, first + top + row, group) for row in range(block_rows)]
-                dots = self._dots(vectors, panels, rows, records, b.loop)
+                record = digits.record(rows, first + top, group)
+                records = [record + row * digits.record_words for row in range(block_rows)]
+                dots = self._dots(
+                    vectors, panels, rows, records, functools.partial(unrolled, times=self.tiling.unroll)
+                )
                 scales, offsets = (
                     [v.bitcast(F32) for v in vectors(digits.steps + term)] for term in range(2)
                 )
@@ -159,7 +162,7 @@ class AffineMatrix:
         records: Sequence[b.Index],
         steps: Callable[..., Any],
     ) -> list[list[b.Value]]:
-        """One group's exact dot products, by row and panel. `steps` is `range` to unroll, or `loop`."""
+        """One group's exact dot products, by row and panel. `steps` is `range`, or a loop like it."""
         digits, dot = self._digits, self._dot
         cells = list(itertools.product(range(len(records)), range(digits.count), range(panels)))
         parts: list[list[list[b.Value]]] = [[[] for _ in range(panels)] for _ in records]

@@ -12,7 +12,7 @@ from quiree.runtime.dtypes import BF16, F32, I8, I32, U16, DType
 from quiree.targets import builder as b
 from quiree.targets.cpu import CpuVariant, cpu_variant
 from quiree.targets.cpu.dots import Step
-from quiree.targets.cpu.matmul import Form, LoadRow, Projection, Rows, Scratch, Spot, Tiling, matmul
+from quiree.targets.cpu.matmul import Form, LoadRow, Projection, Rows, Scratch, Spot, Tiling, matmul, unrolled
 from quiree.targets.cpu.routing import OneMatrix
 from quiree.targets.tuning import tuned
 from quiree.targets.variant import Site, kernel
@@ -122,7 +122,9 @@ class DenseMatrix:
         self.array, (self.n, self._k), self._lanes = weight, weight.shape, variant.lanes
         self._arithmetic = arithmetic_for(variant, x, weight.dtype)
         self.form = self._encoded = Encoded(self._k, variant.lanes, self._arithmetic)
-        default = Tiling(4, 6, 4) if variant.registers > 16 else Tiling(2, 3, 4)
+        # A step that is two instructions takes one more register.
+        few_registers = Tiling(2, 3 if self._arithmetic.sums == F32 else 2, _STREAM_COLUMNS)
+        default = Tiling(4, 6, _STREAM_COLUMNS) if variant.registers > 16 else few_registers
         self.tiling = tuned(variant, "dense", default, rows=rows, dtype=weight.dtype.name)
         most = _DECODED_BYTES // (4 * self._lanes * _STREAM_COLUMNS)
         self._chunk = min(
@@ -226,7 +228,10 @@ class DenseMatrix:
                 positions = [first + top + row for row in range(block_rows)]
                 for at in b.loop(0, columns, strip):
                     partial = self._new_sums(block_rows)
-                    for step in b.loop(stop - start):
+                    # Each strip fetches one row of the next block.
+                    coming = (first + top + block_rows + at // strip % block_rows) * encoded.pitch
+                    for step in unrolled(0, stop - start, self.tiling.unroll):
+                        rows.words.prefetch(coming + (start + step) * lanes)
                         loaded = [
                             decoded.load((at * self._chunk + step * strip + c) * lanes, lanes)
                             for c in range(strip)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from quiree.runtime.dtypes import BF16, F32, I8, I16, I32, DType
 from quiree.targets.builder import Value, constant, intrinsic
+from quiree.targets.builder.values import pinned
 
 Step = Callable[[Value, Value, Value], Value]
 
@@ -63,11 +64,15 @@ def _plain_pairs(sums: Value, codes: Value, activations: Value) -> Value:
     return sums + (even + odd)
 
 
-VNNI_BYTES = Dot(8, 8, _accumulating("llvm.x86.avx512.vpdpbusd.512", I8), signed=False)
-VNNI_PAIRS = Dot(16, 8, _accumulating("llvm.x86.avx512.vpdpwssd.512", I16))
+def _in_order(step: Step) -> Step:
+    return lambda *operands: pinned(step(*operands))
+
+
+VNNI_BYTES = Dot(8, 8, _in_order(_accumulating("llvm.x86.avx512.vpdpbusd.512", I8)), signed=False)
+VNNI_PAIRS = Dot(16, 8, _in_order(_accumulating("llvm.x86.avx512.vpdpwssd.512", I16)))
 # Wider codes would need their int16 sums emptied too often to gain.
-AVX2_BYTES = Dot(8, 5, _avx2_bytes, signed=False, narrow_sums=True)
-AVX2_PAIRS = Dot(16, 8, lambda sums, codes, activations: sums + _avx2_pair_sums(codes, activations))
+AVX2_BYTES = Dot(8, 5, _in_order(_avx2_bytes), signed=False, narrow_sums=True)
+AVX2_PAIRS = Dot(16, 8, _in_order(lambda sums, codes, digits: sums + _avx2_pair_sums(codes, digits)))
 ARM_BYTES = Dot(8, 7, _accumulating("llvm.aarch64.neon.sdot.v4i32.v16i8", I8))
 PLAIN_PAIRS = Dot(16, 8, _plain_pairs, is_native=False)
 

@@ -36,6 +36,8 @@ class Tiling(msgspec.Struct, frozen=True):
     # The rows of x, and the columns of the result, whose sums are held in registers.
     block_rows: int
     block_columns: int
+    # The steps along K in the body of a tile's inner loop.
+    unroll: int = 4
     # The panels of weights that one row streams at once. Memory serves several streams faster than one.
     streams: int = 2
     # How far ahead of a stream its weights are fetched.
@@ -115,6 +117,15 @@ class Projection:
     dtype: DType
     finish: Callable[..., b.Value] = lambda spot, sums: sums
     extras: Sequence[jax.Array | None] = ()
+
+
+def unrolled(first: int, stop: b.Index, times: int) -> Iterator[b.Index]:
+    """A loop whose body holds several steps. A short loop's exit is predicted, and a long one's is not."""
+    whole = stop - (stop - first) % times
+    for start in b.loop(first, whole, times):
+        yield from (start + step for step in range(times))
+    if not isinstance(stop, int) or (stop - first) % times:
+        yield from b.loop(whole, stop)
 
 
 def as_stored(row: b.Index, k: int, x: b.Buffer) -> LoadRow:
