@@ -54,6 +54,10 @@ def from_function(
 ) -> Source:
     name = function_name(function) if name is None else name
     with about(name):
+        if buckets and donate not in ((), []):
+            raise ArgumentError(
+                "donate and buckets can't be combined: the rows that pad a bucket would be written too"
+            )
         names = parameter_names(function, len(examples))
         examples = [scalar_array(example, label) for label, example in zip(names, examples, strict=True)]
         program = trace(

@@ -75,7 +75,7 @@ def dequantize(weight: AffineWeight) -> jax.Array:
     return matrix
 
 
-def _round_to_int8(x: jax.Array, group_size: int) -> jax.Array:
+def round_to_int8(x: jax.Array, group_size: int) -> jax.Array:
     groups = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, group_size)
     # The barriers keep each division from becoming a product with a reciprocal, which moves ties.
     step = jnp.abs(groups).max(-1, keepdims=True) / jax.lax.optimization_barrier(
@@ -91,7 +91,7 @@ def _definition(
     if weight.packed.ndim == 3:
         chosen = jnp.clip(matrix_index, 0, weight.matrices - 1)
         weight = jax.tree.map(lambda bank: bank[chosen], weight)
-    inputs = _round_to_int8(x, weight.group_size) if activations else x
+    inputs = round_to_int8(x, weight.group_size) if activations else x
     return times_transposed(inputs, dequantize(weight)).astype(x.dtype)
 
 

@@ -471,6 +471,7 @@ _LARGE |= {"heads": 32, "kv_heads": 8, "head_dim": 128, "sm_scale": 1.0}
 
 RAGGED_PAGED_ATTENTION = Op(
     function=ragged_paged_attention,
+    first_operand_has_rows=True,
     definition=_paged_definition,
     reference=_paged_reference,
     example=_paged_example,

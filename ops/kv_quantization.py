@@ -143,7 +143,7 @@ def _saturate_to_fp8(x: jax.Array) -> jax.Array:
     return jnp.where(wide > FP8_MAX, FP8_MAX, jnp.where(wide < -FP8_MAX, -FP8_MAX, wide)).astype(FP8)
 
 
-def _scale(values: jax.Array, reach: jax.Array, format: str) -> tuple[jax.Array, jax.Array]:
+def in_steps(values: jax.Array, reach: jax.Array, format: str) -> tuple[jax.Array, jax.Array]:
     """`values` in units of the scale that makes `reach` the largest code, and that scale."""
     scales, finite = _divide(reach, KV_FORMATS[format].largest_code), jnp.isfinite(reach)
     scales = jnp.where(scales < SMALLEST_SCALE, 1, scales)
@@ -156,7 +156,7 @@ def quantize_rows(x: jax.Array, format: str, group_size: int | None = None) -> t
     wide = x.astype(jnp.float32)
     if group_size is None:
         reach = jnp.where(jnp.isfinite(wide), jnp.abs(wide), jnp.inf).max(-1)
-        steps, scales = _scale(wide, reach, format)
+        steps, scales = in_steps(wide, reach, format)
         if format == "fp8":
             return _saturate_to_fp8(steps), scales
         return jnp.clip(jnp.round(steps), -127, 127).astype(jnp.int8), scales
@@ -166,7 +166,7 @@ def quantize_rows(x: jax.Array, format: str, group_size: int | None = None) -> t
     groups = jnp.concatenate([wide, filler], -1).reshape(*rows, -1, group_size)
     low = groups.min(-1)
     reach = jnp.where(jnp.isfinite(groups), groups, jnp.inf).max(-1) - low
-    steps, scales = _scale(groups - low[..., None], reach, format)
+    steps, scales = in_steps(groups - low[..., None], reach, format)
     codes = jnp.clip(jnp.round(steps), 0, 15).astype(jnp.int32).reshape(*rows, -1, 2)[..., : dim // 2, :]
     packed = (codes[..., 0] + 16 * codes[..., 1]).astype(jnp.uint8)
     return packed, scales, jnp.where(jnp.isfinite(reach), low, 0)

@@ -35,9 +35,7 @@ def token_counts(signature: Signature, quick: bool) -> list[int | None]:
     *smaller, largest = signature.buckets
     if quick:
         return [1, *(bucket + 1 for bucket in smaller)]
-    partly = (max(smaller, default=0) + largest + 1) // 2
-    splits = not any(parameter.donated for parameter in signature.parameters)
-    return [*signature.buckets, largest * splits + partly]
+    return [*signature.buckets, largest + (max(smaller, default=0) + largest + 1) // 2]
 
 
 def _with_rows(array: HostArray, tokens: int | None, axis: int = 0) -> HostArray:

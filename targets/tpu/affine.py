@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from quiree.ops.affine import AFFINE_LINEAR, _round_to_int8
+from quiree.ops.affine import AFFINE_LINEAR, round_to_int8
 from quiree.runtime.dtypes import F32, I32, U32
 from quiree.runtime.quantized import AffineWeight
 from quiree.targets.tpu import chips
@@ -28,7 +28,7 @@ def affine_linear(
     site: Site, x: jax.Array, weight: AffineWeight, matrix_index: jax.Array, *, activations: str | None
 ) -> jax.Array:
     rows = x.reshape(-1, weight.k)
-    rows = _round_to_int8(rows, weight.group_size) if activations else rows.astype(F32)
+    rows = round_to_int8(rows, weight.group_size) if activations else rows.astype(F32)
     bank = jax.tree.map(lambda part: without_f16(part).reshape(-1, *part.shape[-2:]), weight)
     chosen = jnp.clip(matrix_index, 0, weight.matrices - 1)[None]
     attempt = functools.partial(_in_blocks, site, _planes(rows, weight.bits), bank, chosen)

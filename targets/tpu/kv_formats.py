@@ -69,7 +69,7 @@ def _quantize_groups(x: jax.Array) -> Sequence[jax.Array]:
     wide = x.astype(F32)
     low = wide.min(-1, keepdims=True)
     reach = jnp.where(jnp.isfinite(wide), wide - low, jnp.inf).max(-1)
-    steps, scales = formulas._scale(wide - low, reach, "int4")
+    steps, scales = formulas.in_steps(wide - low, reach, "int4")
     even, odd = jnp.split(jnp.clip(jnp.round(steps), 0, 15).astype(I32), 2, axis=-1)
     return (even + 16 * odd).astype(U8), scales[:, None], jnp.where(jnp.isfinite(reach[:, None]), low, 0)
 

@@ -118,9 +118,8 @@ def _print_failures(report: Report, bundle: Path | None) -> None:
         where = "".join(f", {part}" for part in (row.tokens and f"{row.tokens} tokens", row.output) if part)
         say(f"\nFAIL {row.entry} on {row.target}{where}: {row.reason}")
         if row.worst:
-            say(
-                f"  worst element {list(row.worst.index)}: expected {row.worst.expected}, got {row.worst.actual}"
-            )
+            worst = row.worst
+            say(f"  worst element {list(worst.index)}: expected {worst.expected}, got {worst.actual}")
         say(f"  rerun: {_rerun(bundle, row)}")
 
 
