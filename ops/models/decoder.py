@@ -66,12 +66,12 @@ class Decoder:
     def layer(
         self, layer: Layer, w: LayerWeights, h: Any, positions: Any, tables: Tables, cache: Any, rotary: Any
     ) -> tuple[jax.Array, Any]:
-        config = self.config
+        config, (cos, sin) = self.config, rotary
         q, k, v = (
             x.reshape(len(h), -1, config.head_dim) for x in self._project(h, w, "input_layernorm", _QKV)
         )
         q_norm, k_norm = w.get("self_attn.q_norm"), w.get("self_attn.k_norm")
-        q, new_kv = ops.rope_qkv(q, k, v, *rotary, positions, q_norm, k_norm, eps=config.eps)
+        q, new_kv = ops.rope_qkv(q, k, v, cos, sin, positions, q_norm, k_norm, eps=config.eps)
         cache = ops.kv_cache_update(
             new_kv, tables["slices"], cache, tables["num_slices"], page_size=self.page_size
         )

@@ -91,7 +91,7 @@ class Reference:
         chosen, odds = _is_top(ranked, experts.top_k), np.exp(scores - scores.max(axis=-1, keepdims=True))
         shares = odds / (odds * chosen if experts.normalize else odds).sum(axis=-1, keepdims=True)
         result = np.zeros_like(x)
-        for expert in np.flatnonzero(chosen.any(axis=(0, 1))):
+        for expert in np.flatnonzero(chosen.any(axis=(0, 1))).tolist():
             gate, up, down = (_expert(w, path, expert) for path in (GATES, UPS, DOWNS))
             rows = chosen[..., expert]
             gated = np.zeros((*rows.shape, experts.width))

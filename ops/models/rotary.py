@@ -66,7 +66,8 @@ class Llama3(Linear, frozen=True, kw_only=True):
 
     def slowed_share(self, frequencies: HostArray) -> HostArray:
         turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
-        return (self.high_freq_factor - turns) / max(self.high_freq_factor - self.low_freq_factor, 1e-30)
+        band = max(self.high_freq_factor - self.low_freq_factor, 1e-30)
+        return np.asarray((self.high_freq_factor - turns) / band)
 
 
 class Yarn(Linear, frozen=True, kw_only=True):

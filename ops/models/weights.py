@@ -9,7 +9,7 @@ from quiree.ops.models.config import Config, Layer
 from quiree.runtime.architecture import EMBEDDING, HEAD
 from quiree.runtime.checkpoint import Checkpoint, affine_names
 from quiree.runtime.checks import check_dtype, check_shape
-from quiree.runtime.dtypes import FLOATS, DType
+from quiree.runtime.dtypes import FLOATS, DType, parse_dtype
 from quiree.runtime.errors import ArgumentError
 from quiree.runtime.model_folders import CONFIG
 from quiree.runtime.quantized import AffineWeight
@@ -34,7 +34,7 @@ class Weights:
     @property
     def dtype(self) -> DType:
         floats = self.embedding.scales if isinstance(self.embedding, AffineWeight) else self.embedding
-        return np.dtype(floats.dtype)
+        return parse_dtype(floats.dtype)
 
 
 def layer_path(index: int) -> str:
