@@ -10,6 +10,7 @@ from quiree.compiler.building import build_all
 from quiree.compiler.bundling import Compiled
 from quiree.compiler.tracing import Program, parameter_names, trace
 from quiree.runtime import arguments, trees
+from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.bundle import IREE_VERSION
 from quiree.runtime.calls import EntryPoint
 from quiree.runtime.devices import Device
@@ -126,12 +127,14 @@ def _with_arrays(value: Any, name: str) -> Any:
 
 
 def _shape_key(value: Any) -> Any:
+    if type(value) is PackedWeight:
+        return value.record.items, value.bits, value.group_size
+    if isinstance(value, Quantized):
+        return *value.static().values(), *map(_shape_key, value.arrays())
     if hasattr(value, "shape"):
         return value.shape, getattr(value, "dtype", None)
     if isinstance(value, tuple | list):
         return type(value), *map(_shape_key, value)
     if isinstance(value, dict):
         return dict, *((key, _shape_key(item)) for key, item in value.items())
-    if isinstance(value, Quantized):
-        return *value.static().values(), *map(_shape_key, value.arrays())
     return type(value)
