@@ -6,7 +6,7 @@ from typing import Any
 from iree.compiler import ir
 
 from quiree.compiler.stablehlo import Editor, is_dispatch, replace
-from quiree.compiler.windows import may_be_window, may_be_written_unaligned
+from quiree.compiler.windows import keep_apart, may_be_window, may_be_written_unaligned
 from quiree.targets.variant import Variant
 
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
@@ -66,11 +66,8 @@ def _opaque(value: Any) -> Any:
 def _copy_before_overwriting(editor: Editor) -> None:
     """IREE would move one part of an array onto another with no copy between, though they may overlap."""
     for update in editor.operations("stablehlo.dynamic_update_slice"):
-        if may_be_window(source := update.operands[1]):
-            with ir.InsertionPoint(update):
-                update.operands[1] = ir.Operation.create(
-                    "stablehlo.optimization_barrier", [source.type], [source]
-                ).result
+        if may_be_window(update.operands[1]):
+            keep_apart(update, 1)
 
 
 def _keep_arguments_intact(editor: Editor, donated: Sequence[int]) -> None:
@@ -101,7 +98,7 @@ def _pass_storage(editor: Editor, aliases: dict[int, int]) -> None:
             editor.body.add_argument(buffer, ir.Location.unknown())
             attributes.append(marked)
     editor.body.add_argument(buffer, ir.Location.unknown())
-    # IREE gives each allocation one place in the scratch, which is wrong for a value that a loop carries.
+    # IREE would give an allocation one place for all of a loop's rounds, though the next may still read it.
     attributes.append("{}" if editor.operations(*CONTROL_FLOW) else "{iree.abi.transients}")
     editor.retype()
     editor.main.attributes["arg_attrs"] = ir.Attribute.parse(f"[{', '.join(attributes)}]")

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from iree.compiler import ir
+
 from quiree.compiler.stablehlo import producer
 
 # The least that IREE assumes of a binding's offset, and so what a Vulkan device may ask for.
@@ -56,6 +58,14 @@ def may_be_written_unaligned(value: Any) -> bool:
                 yield from user.results
 
     return any(_lands_unaligned(use) for found in _reachable(value, later) for use in found.uses)
+
+
+def keep_apart(operation: Any, position: int) -> None:
+    """Has IREE finish an operand in a buffer of its own, and fold nothing of it into the operation."""
+    operand = operation.operands[position]
+    with ir.InsertionPoint(operation):
+        barrier = ir.Operation.create("stablehlo.optimization_barrier", [operand.type], [operand])
+    operation.operands[position] = barrier.result
 
 
 def _lands_unaligned(use: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from quiree.compiler.linking import CONTROL_FLOW
 from quiree.compiler.repairs import arithmetic, casts, folds, gathers, products, scatters, sorts
+from quiree.compiler.repairs.refusals import refuse_what_would_be_wrong
 from quiree.compiler.stablehlo import Editor
 from quiree.targets.variant import Variant
 
@@ -22,6 +23,7 @@ _HOLD_ARRAYS = ("func.func", *CONTROL_FLOW)
 
 
 def repair(editor: Editor, variant: Variant) -> None:
+    refuse_what_would_be_wrong(editor, variant.backend)
     present = {operation.name for operation in editor.operations()}
     for names, rewrite in _REPAIRS:
         if present.intersection(names):

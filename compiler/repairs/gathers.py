@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from quiree.compiler.repairs.rewriting import Repair, element, named
 from quiree.compiler.stablehlo import Editor, dimension_numbers
+from quiree.compiler.windows import keep_apart, may_be_window
 from quiree.runtime.dtypes import I32
 from quiree.targets.builder import Backend
 
@@ -45,7 +46,14 @@ def _sign_starts(editor: Editor, operation: Any, backend: Backend) -> None:
             (operation.operands[position],) = editor.call(as_int32, as_int32, [start], operation)
 
 
+def _copy_window(editor: Editor, operation: Any, backend: Backend) -> None:
+    """On the CPU, IREE can't look elements up in a slice that has gaps between them."""
+    if backend == "cpu" and may_be_window(operation.operands[0]):
+        keep_apart(operation, 0)
+
+
 REPAIRS: list[Repair] = [
+    (named("gather reverse"), _copy_window),
     (named("gather"), _clamp_gather),
     (named("dynamic_slice dynamic_update_slice"), _sign_starts),
 ]

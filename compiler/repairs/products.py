@@ -19,6 +19,7 @@ from quiree.compiler.repairs.rewriting import (
     widen_results,
 )
 from quiree.compiler.stablehlo import Editor, dimension_numbers, spec_of
+from quiree.compiler.windows import keep_apart
 from quiree.runtime.dtypes import BOOL, F32, I32, is_float
 from quiree.targets import builder as b
 
@@ -101,10 +102,8 @@ def _repair_convolution(editor: Editor, convolution: Any, backend: b.Backend) ->
     widen(editor, convolution)
     _sum_widely(editor, convolution)
     # IREE would fold the casts back in, and then fail on a grouped convolution's mixed types.
-    for position, operand in enumerate(list(convolution.operands)):
-        (convolution.operands[position],) = editor.call(
-            "apart", jax.lax.optimization_barrier, [operand], convolution
-        )
+    for position in (0, 1):
+        keep_apart(convolution, position)
 
 
 REPAIRS: list[Repair] = [(named("dot_general"), _repair_dot), (named("convolution"), _repair_convolution)]

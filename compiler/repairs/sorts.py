@@ -18,6 +18,8 @@ from quiree.targets import builder as b
 _MERGED_RUNS_LOG2 = 2
 # Up to this length, one pass compares each element with every other.
 _SHORT = 64
+# Up to this many, keeping the best by insertion is quick even for a row in the worst order.
+_FEW = 256
 
 
 def _merge_sort(
@@ -67,6 +69,29 @@ def _merge_sort(
     return [jax.lax.slice_in_dim(array, 0, kept, axis=axis) for array in arrays]
 
 
+def _keep_best(precedes: Callable[[b.Value, b.Value], b.Value], k: int, values: jax.Array) -> list[jax.Array]:
+    """On the CPU, one pass over each row, in which few elements beat the last of the best so far."""
+    length, shape = values.shape[-1], (*values.shape[:-1], k)
+
+    def select(source: Array, best: Array, places: Array) -> None:
+        for row in kernels.each(values.size // length):
+            first = row * k
+            for place in b.loop(length):
+                at, held = row * length + place, b.minimum(place, k)
+                with b.when((held < k) | precedes(source[at], best[first + k - 1])):
+                    free = b.Variable(b.minimum(held, k - 1))
+                    for _ in b.loop(free.get()):
+                        with b.when(precedes(source[at], best[first + free - 1])):
+                            for array in (best, places):
+                                array.copy(first + free, array, first + free - 1)
+                            free.set(free - 1)
+                    best.copy(first + free, source, at)
+                    places[first + free] = place.to(I32)
+
+    outputs = [jax.ShapeDtypeStruct(shape, dtype) for dtype in (values.dtype, I32)]
+    return kernels.launch("top_k", "cpu", values.size // length, select, [values], outputs)
+
+
 def _sort(backend: b.Backend, precedes: Formula, axis: int, *arrays: jax.Array) -> list[jax.Array]:
     return _merge_sort(backend, precedes, axis, arrays[0].shape[axis], arrays)
 
@@ -82,6 +107,8 @@ def _top_k(
     def precedes(left: b.Value, right: b.Value, *places: b.Value) -> b.Value:
         return beats(total_order(left), total_order(right))
 
+    if backend == "cpu" and k <= _FEW and axis == values.ndim - 1:
+        return _keep_best(precedes, k, values)
     return _merge_sort(
         backend, precedes, axis, k, [values, jax.lax.broadcasted_iota(I32, values.shape, axis)]
     )
