@@ -72,7 +72,9 @@ def test_streamed_stores_at_other_vector_widths(lanes, monkeypatch):
         "dequantize_kv_int4": [{"tokens": 3, "dim": 80, "group_size": 32}],
         "kv_cache_update": [{"tokens": 9, "heads": 2, "head_dim": 96, "kv_format": "fp8"}],
     }
-    assert_parity(sources_of(cases), dataclasses.replace(resolve("cpu")[0], lanes=lanes))
+    # The compile cache tells variants apart by name.
+    variant = dataclasses.replace(resolve("cpu")[0], name=f"cpu:streamed-{lanes}", lanes=lanes)
+    assert_parity(sources_of(cases), variant)
 
 
 def drawn(**parameters):
