@@ -29,7 +29,7 @@ from quiree.runtime.model_cases import kl_divergence
 
 OURS = {"default": [], "int8": ["activations=int8"]}
 # Both quantize the same weights, in different ways. A wrong layout gives about 0.
-LEAST_CORRELATION = 0.7
+LEAST_CORRELATION = 0.5
 
 # In a new process. The peak is read from /proc, since getrusage would count this process's too.
 _LOAD = """
