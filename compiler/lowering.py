@@ -39,6 +39,7 @@ def lower(programs: Mapping[str, Program], variant: Variant, keep: KeepStage) ->
                 selection = Selection(editor, variant, signature, bucket)
                 selection.choose()
                 editor.inline()
+                editor.drop_unused()
                 repair(editor, variant)
                 keep(f"{symbol}.2-kernels.mlir", editor.module.__str__)
                 linker.add(editor, symbol, aliases, donated)

@@ -112,9 +112,10 @@ class Editor:
         self._spliced.clear()
 
     def drop_unused(self) -> None:
-        """MLIR would keep a composite, not knowing that an op has no other effect."""
+        """MLIR would keep an op or a kernel, not knowing that it has no other effect."""
         for operation in reversed(self.operations()):
-            is_pure = operation.name.startswith("stablehlo.") and operation.name != "stablehlo.custom_call"
+            is_foreign = operation.name == "stablehlo.custom_call" and not is_dispatch(operation)
+            is_pure = operation.name.startswith("stablehlo.") and not is_foreign
             if is_pure and operation.results and not any(list(result.uses) for result in operation.results):
                 operation.erase()
 

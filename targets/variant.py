@@ -24,7 +24,7 @@ class DeclinedError(Exception):
 
 
 class Layout(Protocol):
-    """How a variant's kernels want an `AffineWeight`: as one array. Both ways are written in JAX."""
+    """How a variant's kernels want an `AffineWeight`: as one array. Both ways are JAX functions."""
 
     @property
     def name(self) -> str: ...

@@ -16,40 +16,18 @@ from quiree.targets.codes import code_at
 from quiree.targets.cpu import CpuVariant, cpu_variant
 from quiree.targets.cpu.digits import FULL, INT8, Digits
 from quiree.targets.cpu.matmul import Form, Projection, Rows, Scratch, Tiling, matmul, unrolled
+from quiree.targets.cpu.panels import Blocks
 from quiree.targets.cpu.routing import OneMatrix
 from quiree.targets.tuning import tuned
 from quiree.targets.variant import Site, kernel
 
-_LINE_WORDS = 16
 
-
-class Blocks:
-    """Finds the parts of a weight in the `Panels` layout. A block is one group of one panel."""
-
-    def __init__(self, weight: PackedWeight, lanes: int) -> None:
-        self.lanes, self.bits, self.scale_dtype = lanes, weight.bits, weight.scales.dtype
-        _, self.panels, self.groups, vectors, _ = weight.data.shape
-        self.words, self.code_vectors = vectors * lanes, weight.group_size * weight.bits // 32
-
-    def start(self, matrix: b.Index, panel: b.Index, group: b.Index) -> b.Index:
-        return ((matrix * self.panels + panel) * self.groups + group) * self.words
-
-    def scale_and_offset(
-        self, weights: b.Buffer, start: b.Index, lanes: int, lane: b.Index = 0
-    ) -> list[b.Value]:
-        first = (start + self.code_vectors * self.lanes) * (4 // self.scale_dtype.itemsize) + lane
-        return [weights.view(self.scale_dtype).load(first + term * self.lanes, lanes) for term in range(2)]
-
-    def codes(self, weights: b.Buffer, start: b.Index, width: int) -> Iterator[b.Value]:
-        """Vectors of `width`-bit fields, in the order of the words of `Digits`."""
-        for run in range(0, self.code_vectors, self.bits):
-            words = [weights.load(start + (run + word) * self.lanes, self.lanes) for word in range(self.bits)]
-            for skip, index in itertools.product(range(0, width, 8), range(8)):
-                yield code_at(words, index, self.bits, unit=8, spacing=width, skip=skip).bitcast(I32)
-
-    def prefetch(self, weights: b.Buffer, start: b.Index, level: int) -> None:
-        for line in range(0, self.words, _LINE_WORDS):
-            weights.prefetch(start + line, level)
+def _codes(blocks: Blocks, weights: b.Buffer, start: b.Index, width: int) -> Iterator[b.Value]:
+    """A block's vectors of `width`-bit fields, in the order of the words of `Digits`."""
+    for run in range(blocks.runs):
+        words = [weights.load(at, blocks.lanes) for at in blocks.run_words(start, run)]
+        for skip, index in itertools.product(range(0, width, 8), range(8)):
+            yield code_at(words, index, blocks.bits, unit=8, spacing=width, skip=skip).bitcast(I32)
 
 
 class AffineMatrix:
@@ -97,7 +75,7 @@ class AffineMatrix:
             for start in starts if lead else ():
                 blocks.prefetch(weights, start + ahead * blocks.words, level=1)
             records = [digits.record(rows, position, group) for position in positions]
-            codes = zip(*(blocks.codes(weights, start, digits.width) for start in starts), strict=True)
+            codes = zip(*(_codes(blocks, weights, start, digits.width) for start in starts), strict=True)
             dots = self._dots(lambda step, codes=codes: list(next(codes)), panels, rows, records, range)  # type: ignore[misc]
             for panel, start in enumerate(starts):
                 terms = blocks.scale_and_offset(weights, start, lanes)
@@ -120,6 +98,7 @@ class AffineMatrix:
     ) -> DType:
         blocks, digits, lanes, width = self._blocks, self._digits, self._lanes, self.tile_columns
         panels, block_rows = width // lanes, self.tiling.block_rows // digits.count
+        steps = functools.partial(unrolled, times=self.tiling.unroll)
         # A group's codes, step by step, then its scales and its offsets.
         decoded = scratch("decoded", (digits.steps + 2) * width)
         for at in b.loop(0, (count + block_rows - 1) // block_rows * block_rows * width, lanes):
@@ -130,7 +109,7 @@ class AffineMatrix:
                 blocks.prefetch(weights, start + blocks.start(0, panels, 0), level=2)
                 terms = (term.bitcast(I32) for term in blocks.scale_and_offset(weights, start, lanes))
                 for step, vector in enumerate(
-                    itertools.chain(blocks.codes(weights, start, digits.width), terms)
+                    itertools.chain(_codes(blocks, weights, start, digits.width), terms)
                 ):
                     decoded.store(step * width + panel * lanes, vector)
 
@@ -140,9 +119,7 @@ class AffineMatrix:
             for top in b.loop(0, count, block_rows):
                 record = digits.record(rows, first + top, group)
                 records = [record + row * digits.record_words for row in range(block_rows)]
-                dots = self._dots(
-                    vectors, panels, rows, records, functools.partial(unrolled, times=self.tiling.unroll)
-                )
+                dots = self._dots(vectors, panels, rows, records, steps)
                 scales, offsets = (
                     [v.bitcast(F32) for v in vectors(digits.steps + term)] for term in range(2)
                 )

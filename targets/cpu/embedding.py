@@ -11,7 +11,7 @@ from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.codes import code_at
 from quiree.targets.cpu import cpu_variant
-from quiree.targets.cpu.affine import Blocks
+from quiree.targets.cpu.panels import Blocks
 from quiree.targets.variant import DeclinedError, Site, kernel
 
 
@@ -27,11 +27,11 @@ def embedding_lookup(site: Site, table: Any, ids: jax.Array, *, dtype: str) -> j
             row = b.as_index(b.clamp(chosen[token], 0, table.n - 1))
             for group in b.loop(blocks.groups):
                 start = blocks.start(0, row // lanes, group)
-                scale, offset = blocks.scale_and_offset(weights, start, 1, row % lanes)
-                for run in range(group_size // 32):
-                    words = [
-                        weights[start + (run * bits + word) * lanes + row % lanes] for word in range(bits)
-                    ]
+                scale, offset = (
+                    weights.view(blocks.scale_dtype)[at + row % lanes] for at in blocks.terms(start)
+                )
+                for run in range(blocks.runs):
+                    words = [weights[at + row % lanes] for at in blocks.run_words(start, run)]
                     fields = b.stack([code_at(words, index, bits, unit=8, spacing=8) for index in range(8)])
                     for byte in range(4):
                         codes = (fields >> 8 * byte & 255).to(I32).to(F32)
