@@ -34,7 +34,7 @@ def split_qkv(site: Site, x: jax.Array, *, q_dim: int, kv_dim: int) -> list[jax.
     word, widths = in_words(x.dtype, *dims)
 
     def body(team: Team, x: b.Buffer, *parts: b.Buffer) -> None:
-        source = team.row(x.view(word), width=sum(widths))
+        source = Row(x.view(word), team.index * sum(widths))
         for part, width in zip(parts, widths, strict=True):
             copy(team, source, team.output(part.view(word), width=width), width)
             source = source.after(width)

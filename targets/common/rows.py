@@ -157,8 +157,9 @@ class _Core(Team):
     def _fetching(self, at: Span, prefetch: Sequence[Row]) -> Span:
         for row in (row for row in prefetch if not row.streamed):
             itemsize = row.buffer.dtype.itemsize
-            # A sweep that folds came first, and has already read this whole row.
-            ahead = max(_PREFETCH_BYTES // itemsize, row.stride if self._teams.folds else 0)
+            # The rest of this row is already on its way if a fold read it, or if it is swept in parts.
+            to_next_row = self._teams.folds or row.stride > self.width
+            ahead = max(_PREFETCH_BYTES // itemsize, row.stride if to_next_row else 0)
             for lane in range(0, at.lanes, _LINE_BYTES // itemsize):
                 row.buffer.prefetch(row.start + at.column + (ahead + lane))
         return at
