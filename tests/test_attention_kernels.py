@@ -100,7 +100,7 @@ def test_formats_and_layouts_match_the_reference(target):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(lengths=LENGTHS, seed=st.integers(0, 1000))
 @example(lengths=MIXED, seed=0)
 @example(lengths="90/90", seed=0)

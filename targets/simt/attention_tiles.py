@@ -107,6 +107,7 @@ class Tiles:
         b.barrier()
 
     def _query(self, at: b.Value) -> _Reader:
+        at = at.to(I32)  # It lives through the whole tile, in one register instead of two.
         return lambda column, lanes: self.batch.queries.load(at + column, lanes) * self.batch.scale
 
     def _fill(self, first: b.Index, *targets: tuple[b.Buffer, list[_Reader]]) -> None:
