@@ -1,7 +1,7 @@
 """Rewrites the StableHLO operations that IREE gets silently wrong, or can't compile for a variant."""
 
 from quiree.compiler.linking import CONTROL_FLOW
-from quiree.compiler.repairs import arithmetic, casts, folds, gathers, products, scatters, sorts
+from quiree.compiler.repairs import arithmetic, casts, folds, gathers, layouts, products, scatters, sorts
 from quiree.compiler.repairs.refusals import refuse_what_would_be_wrong
 from quiree.compiler.stablehlo import Editor
 from quiree.targets.variant import Variant
@@ -15,6 +15,7 @@ _REPAIRS = (
     *products.REPAIRS,
     *arithmetic.REPAIRS,
     *casts.REPAIRS,
+    *layouts.REPAIRS,
 )
 
 

@@ -8,7 +8,13 @@ import numpy as np
 
 from quiree.compiler.repairs import kernels
 from quiree.compiler.repairs.kernels import Array
-from quiree.compiler.repairs.rewriting import Repair, element, named, substitute, suit_kernels
+from quiree.compiler.repairs.rewriting import (
+    Repair,
+    named,
+    scalar_constant,
+    substitute,
+    suit_kernels,
+)
 from quiree.compiler.stablehlo import Editor, spec_of
 from quiree.runtime.dtypes import BF16, F16, F32, FP8, I32, DType, is_float
 from quiree.targets.builder import Backend
@@ -25,6 +31,10 @@ def _cast_in_kernel(backend: Backend, dtype: DType, values: jax.Array) -> jax.Ar
     result = jax.ShapeDtypeStruct(values.shape, dtype if is_float(dtype) else F32)
     (cast,) = kernels.launch("cast", backend, values.size, body, [source], [result])
     return _saturate(dtype, cast) if dtype.kind in "iu" else cast.astype(dtype)
+
+
+def _constant(dtype: DType, bits: bytes, unused: jax.Array) -> Any:
+    return np.frombuffer(bits, dtype).reshape(())
 
 
 def _saturate(dtype: DType, values: jax.Array) -> jax.Array:
@@ -51,7 +61,10 @@ def _repair_cast(editor: Editor, convert: Any, backend: Backend) -> None:
     source, target = spec_of(convert.operands[0]).dtype, spec_of(convert.result).dtype
     if source == target:
         return
-    if FP8 in (source, target) or (backend == "spirv" and target == F16):
+    if is_float(target) and (number := scalar_constant(convert.operands[0])) is not None:
+        with np.errstate(over="ignore"):
+            substitute(editor, convert, _constant, target, number.astype(target).tobytes())
+    elif FP8 in (source, target) or (backend == "spirv" and target == F16):
         substitute(editor, convert, _cast_in_kernel, backend, target)
     elif is_float(source):
         if target.kind in "iu":
@@ -62,14 +75,4 @@ def _repair_cast(editor: Editor, convert: Any, backend: Backend) -> None:
         substitute(editor, convert, _from_integer, target)
 
 
-def _reverse_signed(axes: tuple[int, ...], values: jax.Array) -> jax.Array:
-    return jax.lax.rev(values.astype(f"i{values.dtype.itemsize}"), axes).astype(values.dtype)
-
-
-def _repair_reverse(editor: Editor, reverse: Any, backend: Backend) -> None:
-    """IREE can't reverse unsigned integers."""
-    if element(reverse.result).startswith("u"):
-        substitute(editor, reverse, _reverse_signed, tuple(reverse.attributes["dimensions"]))
-
-
-REPAIRS: list[Repair] = [(named("convert"), _repair_cast), (named("reverse"), _repair_reverse)]
+REPAIRS: list[Repair] = [(named("convert"), _repair_cast)]

@@ -7,12 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from iree.compiler import ir
-
-from quiree.compiler.repairs.rewriting import suit_kernels
-from quiree.compiler.stablehlo import producer, spec_of
-from quiree.runtime.dtypes import BOOL, F32, I32, U32, DType, is_float
+from quiree.compiler.repairs.rewriting import scalar_constant, suit_kernels
+from quiree.compiler.stablehlo import producer
+from quiree.runtime.dtypes import BOOL, F32, I32, U32, DType, HostArray, is_float
 from quiree.targets import builder as b
 
 
@@ -99,8 +96,8 @@ def _formula(value: Any, block: Any) -> Formula:
     if operation is None:
         return Formula("argument", detail=value.arg_number)
     name, attributes = operation.name.removeprefix("stablehlo."), operation.attributes
-    if name == "constant":
-        return Formula(name, detail=_constant(attributes["value"], spec_of(value).dtype))
+    if (number := scalar_constant(value)) is not None:
+        return Formula(name, detail=_constant(number))
     operands = tuple(_formula(operand, block) for operand in operation.operands)
     if name == "compare":
         (direction,) = re.findall("|".join(_COMPARISONS), str(attributes["comparison_direction"]))
@@ -111,9 +108,8 @@ def _formula(value: Any, block: Any) -> Formula:
     return Formula(name, operands)
 
 
-def _constant(attribute: Any, dtype: DType) -> tuple[int, DType]:
+def _constant(number: HostArray) -> tuple[int, DType]:
     """The number's 32 bits, which unlike a NaN equal themselves, and what to read them as."""
-    number = ir.DenseElementsAttr(attribute).get_splat_value().value
-    if is_float(dtype):
-        return int(np.float32(number).view(U32)), F32
-    return int(number), BOOL if dtype == BOOL else I32 if dtype.kind == "i" else U32
+    if is_float(number.dtype):
+        return int(number.astype(F32).view(U32)), F32
+    return int(number), BOOL if number.dtype == BOOL else I32 if number.dtype.kind == "i" else U32

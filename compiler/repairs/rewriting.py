@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+import numpy as np
 from iree.compiler import ir
 
 from quiree.compiler.stablehlo import Editor, producer, replace, spec_of
-from quiree.runtime.dtypes import F32, DType
+from quiree.runtime.dtypes import F32, DType, HostArray
 from quiree.targets.builder import Backend
 
 # The names of some operations, and what rewrites one of them.
@@ -29,6 +30,14 @@ def element(value: Any) -> str:
 def suit_kernels(values: Iterable[Any]) -> bool:
     """Whether the kernel builder can hold them. IREE itself folds what is empty."""
     return all(element(value) in _BUFFER_ELEMENTS and 0 not in value.type.shape for value in values)
+
+
+def scalar_constant(value: Any) -> HostArray | None:
+    operation = producer(value)
+    if operation is None or operation.name != "stablehlo.constant" or value.type.shape:
+        return None
+    number = ir.DenseElementsAttr(operation.attributes["value"]).get_splat_value().value
+    return np.array(number).astype(spec_of(value).dtype)
 
 
 def substitute(editor: Editor, operation: Any, function: Callable[..., Any], *options: Hashable) -> None:
