@@ -1,5 +1,6 @@
 """Makes the check case of a user's own function, whose reference is JAX on the CPU."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,30 +9,68 @@ import numpy as np
 
 from quiree.ops.draw import Draw
 from quiree.runtime import trees
+from quiree.runtime.arguments import scalar_array
 from quiree.runtime.arrays import PackedWeight, to_host
 from quiree.runtime.compare import TIERS, Answer, nmse
-from quiree.runtime.dtypes import BF16, BOOL, F16, F32, I32, U32, HostArray, is_float
+from quiree.runtime.dtypes import BF16, BOOL, F16, F32, FLOATS, I32, U32, HostArray, is_float
 from quiree.runtime.errors import ArgumentError, explaining
-from quiree.runtime.guards import GUARDS
+from quiree.runtime.guards import GUARDS, indices_below
 from quiree.runtime.manifest import Signature
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Record, Tensor
 
 # A check case repeats this many rows to fill a bucket. No tile size shares a factor with it.
 DISTINCT_ROWS = 17
+# For floats of which only the shape is known. The second suits a logarithm or a root.
+_UNKNOWN_RANGES = ((-1, 1), (0.25, 0.75))
+_NUDGED_RUNS = 8
+
+_Run = Callable[[Sequence[HostArray]], list[HostArray]]
 
 
 def check_rows(buckets: Sequence[int]) -> int:
     return min(max(buckets), DISTINCT_ROWS)
 
 
-def draw_inputs(signature: Signature, examples: Sequence[Any], draw: Draw) -> list[HostArray]:
+def check_case(
+    function: Callable[..., Any], signature: Signature, examples: Sequence[Any], draw: Draw
+) -> tuple[list[HostArray], list[Answer]]:
+    """The leaves of some arguments, and the right results for them."""
+    jitted = jax.jit(function)
+
+    def run(leaves: Sequence[HostArray]) -> list[HostArray]:
+        remaining = iter(leaves)
+        arguments = _fill(list(examples), lambda: next(remaining))
+        with jax.default_device(jax.devices("cpu")[0]):
+            return [np.asarray(leaf) for leaf in trees.leaves(jitted(*arguments))]
+
+    for unknown_range in _UNKNOWN_RANGES:
+        inputs = _draw_inputs(signature, examples, draw, unknown_range)
+        with explaining("JAX can't run the function on the CPU, for its check case"):
+            plain = run(inputs)
+        if not any(is_float(y.dtype) and y.size and np.isnan(y.astype(F32)).mean() > 0.25 for y in plain):
+            break
+    else:
+        raise ArgumentError(
+            "its results are mostly NaN on random inputs, so nothing could be checked; "
+            "give example arrays in a range that suits it"
+        )
+    if signature.buckets:
+        _check_rows_are_independent(run, signature, inputs, plain)
+    return inputs, _answers(run, inputs, plain)
+
+
+def _draw_inputs(
+    signature: Signature, examples: Sequence[Any], draw: Draw, unknown_range: tuple[float, float]
+) -> list[HostArray]:
     """Random leaves in the examples' ranges, so that a bundle does not carry its author's data.
 
     Only indices whose structure a guard insists on are kept as they were given.
     """
     drawn: list[HostArray] = []
-    given = [leaf if hasattr(leaf, "__array__") else None for leaf in trees.leaves(list(examples))]
+    arrays = [scalar_array(leaf, "an example") for leaf in trees.leaves(list(examples))]
+    given = [array if hasattr(array, "__array__") else None for array in arrays]
+    bounded = [guard for guard in signature.guards if guard.check == indices_below.__name__]
     for parameter in signature.parameters:
         for name, part in trees.records_and_tensors(parameter.tree, parameter.name):
             if isinstance(part, Record) and part.kind == AffineWeight.__name__ and given[len(drawn)] is None:
@@ -42,7 +81,11 @@ def draw_inputs(signature: Signature, examples: Sequence[Any], draw: Draw) -> li
             for tensor in trees.tensors(part):
                 sized = tensor.with_rows(check_rows(signature.buckets)) if parameter.rows else tensor
                 example = given[len(drawn)]
-                low, high = _range(tensor, None if example is None else to_host(example, name))
+                low, high = _range(tensor, None if example is None else to_host(example, name), unknown_range)
+                if counts := [
+                    int(guard.limits["count"]) for guard in bounded if guard.leaves == (len(drawn),)
+                ]:
+                    low, high = 0, min(counts)
                 drawn.append(draw.uniform(sized.shape, sized.dtype, low, high))
     for guard in signature.guards:
         try:
@@ -58,7 +101,7 @@ def draw_inputs(signature: Signature, examples: Sequence[Any], draw: Draw) -> li
     return drawn
 
 
-def _range(tensor: Tensor, example: HostArray | None) -> tuple[float, float]:
+def _range(tensor: Tensor, example: HostArray | None, unknown: tuple[float, float]) -> tuple[float, float]:
     dtype = tensor.dtype
     if dtype == BOOL:
         return 0, 2
@@ -70,37 +113,68 @@ def _range(tensor: Tensor, example: HostArray | None) -> tuple[float, float]:
     values = np.empty(0) if example is None else example.astype(F32)
     finite = values[np.isfinite(values)]
     if not finite.any():
-        return -1, 1
+        return unknown
     low, high = float(finite.min()), float(finite.max())
     # A constant example, such as ones, would check little. Two digits tell nothing of the data.
     low, high = sorted((low / 2, high)) if low == high else (low, high)
     return float(f"{low:.2g}"), float(f"{high:.2g}")
 
 
-def jax_answers(
-    function: Callable[..., Any], examples: Sequence[Any], inputs: Sequence[HostArray]
-) -> list[Answer]:
-    """The function's results with 16-bit inputs widened to f32. It may err by twice what plain JAX does."""
+def _check_rows_are_independent(
+    run: _Run, signature: Signature, inputs: list[HostArray], results: list[HostArray]
+) -> None:
+    """Reordering and repeating rows of the inputs must do the same to the results."""
+    order = np.arange(check_rows(signature.buckets))[::-1] // 2
+    is_rows = [parameter.rows for parameter in signature.parameters for _ in trees.tensors(parameter.tree)]
+    moved = run([leaf[order] if flag else leaf for leaf, flag in zip(inputs, is_rows, strict=True)])
+    for result, actual in zip(results, moved, strict=True):
+        expected, actual = (
+            np.nan_to_num(y.astype(np.float64), posinf=0, neginf=0) for y in (result[order], actual)
+        )
+        if expected.size and nmse(expected, actual) > TIERS[BF16]:
+            raise ArgumentError(
+                "a row of its result depends on other rows, so it can't have buckets; use exact shapes"
+            )
 
-    def run(leaves: Sequence[HostArray]) -> list[HostArray]:
-        remaining = iter(leaves)
-        arguments = _fill(list(examples), lambda: next(remaining))
-        with jax.default_device(jax.devices("cpu")[0]):
-            return [np.asarray(leaf) for leaf in trees.leaves(jax.jit(function)(*arguments))]
 
-    with explaining("JAX can't run the function on the CPU, for its check case"):
-        plain = precise = run(inputs)
+def _answers(run: _Run, inputs: list[HostArray], plain: list[HostArray]) -> list[Answer]:
+    """A float may be twice as far as plain JAX is from the result for inputs widened to f32."""
+    precise = plain
     if any(leaf.dtype in (BF16, F16) for leaf in inputs):
-        try:
+        with contextlib.suppress(TypeError, ValueError):  # The function may insist on its dtypes.
             precise = run([leaf.astype(F32) if leaf.dtype in (BF16, F16) else leaf for leaf in inputs])
-        except (TypeError, ValueError):
-            precise = plain  # The function insists on its dtypes.
-    return [_answer(*pair) for pair in zip(plain, precise, strict=True)]
+    random = np.random.default_rng(0)
+    nearby = [
+        run([_nudged(leaf, random) for leaf in inputs])
+        for _ in range(_NUDGED_RUNS * any(not is_float(y.dtype) for y in plain))
+    ]
+    return [
+        _float_answer(y, precise[at])
+        if is_float(y.dtype) and y.size
+        else _integer_answer(y, [results[at] for results in nearby])
+        for at, y in enumerate(plain)
+    ]
+
+
+def _nudged(leaf: HostArray, random: np.random.Generator) -> HostArray:
+    """Moved by about the error that one op is allowed."""
+    if leaf.dtype not in FLOATS:
+        return leaf
+    noise = random.standard_normal(leaf.shape, F32) * TIERS[leaf.dtype] ** 0.5
+    return np.asarray(leaf.astype(F32) * (1 + noise)).astype(leaf.dtype)
+
+
+def _integer_answer(plain: HostArray, nearby: list[HostArray]) -> Answer:
+    """Rounding can tip an argmax or a quantizer. Where nudged inputs show that, their results count too."""
+    others = [other for other in nearby if not np.array_equal(other, plain)]
+    return Answer(np.stack([plain, *others]), plain.dtype, None, plain.size // 50 if others else 0)
 
 
 def _fill(value: Any, next_leaf: Callable[[], Any]) -> Any:
     if isinstance(value, PackedWeight):
         return trees.build(value.record, lambda _: next_leaf())
+    if type(value) in (int, float):  # It must stay weakly typed.
+        return next_leaf().item()
     parts = trees.children(value, "")
     return (
         next_leaf()
@@ -109,9 +183,7 @@ def _fill(value: Any, next_leaf: Callable[[], Any]) -> Any:
     )
 
 
-def _answer(plain: HostArray, precise: HostArray) -> Answer:
-    if not is_float(plain.dtype) or not plain.size:
-        return Answer.of(plain, plain.dtype)
+def _float_answer(plain: HostArray, precise: HostArray) -> Answer:
     tier, wanted = TIERS[plain.dtype], plain.astype(np.float64)
     if precise.shape == plain.shape and is_float(precise.dtype):
         finite = np.isfinite(wanted) & np.isfinite(precise.astype(np.float64))

@@ -59,11 +59,19 @@ class Jitted:
         self._putters: dict[Any, Module] = {}
         self._compiling = threading.Lock()
 
-    def __call__(self, *values: Any, out: Any = None) -> Any:
+    def __call__(self, /, *values: Any, out: Any = None, **named: Any) -> Any:
+        values = self._in_order(values, named) if named else values
         return self._entry(values)(*values, out=out)
 
-    def prepare(self, *values: Any, out: Any = None) -> Callable[[], Any]:
+    def prepare(self, /, *values: Any, out: Any = None, **named: Any) -> Callable[[], Any]:
+        values = self._in_order(values, named)
         return self._entry(values).prepare(*values, out=out)
+
+    def _in_order(self, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        with about(self._name):
+            return arguments.in_order(
+                parameter_names(self._function, len(values) + len(named)), values, named
+            )
 
     def put(self, value: Any) -> Any:
         """Like a module's `put`. The result suits every function on the same variant."""
@@ -91,7 +99,7 @@ class Jitted:
 
     def _compile(self, values: tuple[Any, ...]) -> EntryPoint:
         names = parameter_names(self._function, len(values))
-        examples = {name: _with_arrays(value, name) for name, value in zip(names, values, strict=True)}
+        examples = dict(zip(names, values, strict=True))
         return self._module(self._name, self._function, examples, **self._options)[self._name]
 
     def _module(
@@ -136,5 +144,5 @@ def _shape_key(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return type(value), *map(_shape_key, value)
     if isinstance(value, dict):
-        return dict, *((key, _shape_key(item)) for key, item in value.items())
+        return type(value), *((key, _shape_key(item)) for key, item in value.items())
     return type(value)

@@ -106,7 +106,10 @@ class Compiled:
                 answer.values if answer.tier is None else answer.values.astype(F32) for answer in case.answers
             ]
         outputs = zip(values, case.answers, strict=True)
-        return Check(inputs, tuple(Expected(self._store(array), answer.tier) for array, answer in outputs))
+        return Check(
+            inputs,
+            tuple(Expected(self._store(array), answer.tier, answer.may_differ) for array, answer in outputs),
+        )
 
     def _store(self, array: HostArray) -> str:
         name = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:16]
@@ -169,7 +172,8 @@ def _case_in(old: bundle.Bundle, check: Check, signature: Signature) -> Case:
     inputs = [given if isinstance(given, Sample) else old.checks.read(given.name) for given in check.inputs]
     outputs = zip(check.outputs, trees.tensors(signature.result), strict=True)
     answers = [
-        Answer(old.checks.read(expected.name), tensor.dtype, expected.tier) for expected, tensor in outputs
+        Answer(old.checks.read(expected.name), tensor.dtype, expected.tier, expected.may_differ)
+        for expected, tensor in outputs
     ]
     return Case(inputs, answers)
 

@@ -14,11 +14,11 @@ from quiree.compiler.tracing import Program, parameter_names, trace
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS, Op, Parameters
 from quiree.runtime import trees
-from quiree.runtime.arguments import scalar_array
 from quiree.runtime.checks import check_positive
 from quiree.runtime.compare import Answer
 from quiree.runtime.dtypes import HostArray
 from quiree.runtime.errors import ArgumentError, about, unknown_name
+from quiree.runtime.module import Module
 from quiree.runtime.samples import Sample
 
 
@@ -53,19 +53,21 @@ def from_function(
     rows: int | Sequence[int] = 0,
 ) -> Source:
     name = function_name(function) if name is None else name
+    if not isinstance(name, str) or not name or hasattr(Module, name):
+        raise ArgumentError(
+            f"an entry can't be called {name!r}; give `name` as text that is not a method of a module"
+        )
     with about(name):
-        if buckets and donate not in ((), []):
+        sizes = np.ravel(np.asarray(buckets, object)).tolist()
+        if sizes and donate not in ((), []):
             raise ArgumentError(
                 "donate and buckets can't be combined: the rows that pad a bucket would be written too"
             )
-        names = parameter_names(function, len(examples))
-        examples = [scalar_array(example, label) for label, example in zip(names, examples, strict=True)]
-        program = trace(
-            name, function, dict(zip(names, examples, strict=True)), donate=donate, buckets=buckets, rows=rows
+        named = dict(zip(parameter_names(function, len(examples)), examples, strict=True))
+        program, draw = trace(name, function, named, donate=donate, buckets=sizes, rows=rows), Draw()
+        return Source(
+            name, program, case_of(*answers.check_case(function, program.signature, examples, draw), draw)
         )
-        draw = Draw()
-        inputs = answers.draw_inputs(program.signature, examples, draw)
-        return Source(name, program, case_of(inputs, answers.jax_answers(function, examples, inputs), draw))
 
 
 def function_name(function: Callable[..., Any]) -> str:

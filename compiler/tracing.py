@@ -12,9 +12,11 @@ from quiree.compiler.one_device import refuse_sharding
 from quiree.compiler.stablehlo import Editor, Use, producer
 from quiree.ops.draw import check_size
 from quiree.runtime import trees
+from quiree.runtime.arguments import scalar_array
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.checks import check_positive
 from quiree.runtime.errors import ArgumentError, explaining
+from quiree.runtime.guards import indices_below
 from quiree.runtime.manifest import Guard, Parameter, Signature
 from quiree.runtime.trees import Tensor
 
@@ -105,14 +107,14 @@ def _specs(value: Any, name: str, bucket: int | None) -> Any:
     parts = trees.children(value, name)
     if parts is not None:
         return trees.with_parts(value, [_specs(part, part_name, bucket) for part_name, part in parts])
-    tensor = trees.describe(value, name)
+    tensor = trees.describe(scalar_array(value, name), name)
     assert isinstance(tensor, Tensor)
     if bucket is not None:
         if not tensor.shape:
             raise ArgumentError(f"{name} is a scalar, so it has no rows to put in buckets")
         tensor = tensor.with_rows(bucket)
     check_size(name, tensor)
-    return jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
+    return jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, weak_type=type(value) in (int, float))
 
 
 def _lower(function: Callable[..., Any], specs: list[Any]) -> tuple[str, Any]:
@@ -146,15 +148,22 @@ def _find_guards(editor: Editor) -> tuple[Guard, ...]:
     found: list[Guard] = []
     for use in filter(None, (Use.of(operation.operation) for operation in editor.body.operations)):
         stand_ins = list(map(stablehlo.spec_of, use.values))
-        leaves = {
-            id(stand_in): leaf_of.get(value) for stand_in, value in zip(stand_ins, use.values, strict=True)
-        }
+        values = dict(zip(map(id, stand_ins), use.values, strict=True))
         for guard in use.op.guards(*trees.unflatten(use.call.operands, stand_ins), **use.call.options):
-            read = tuple(leaf for array in guard.arrays if (leaf := leaves[id(array)]) is not None)
+            sources = [values[id(array)] for array in guard.arrays]
+            if guard.check is indices_below:  # It alone takes any shape.
+                sources = list(map(_before_reshapes, sources))
+            read = tuple(leaf_of[source] for source in sources if source in leaf_of)
             record = Guard(guard.check.__name__, read, guard.limits)
             if len(read) == len(guard.arrays) and record not in found:
                 found.append(record)
     return tuple(found)
+
+
+def _before_reshapes(value: Any) -> Any:
+    while (operation := producer(value)) is not None and operation.name == "stablehlo.reshape":
+        value = operation.operands[0]
+    return value
 
 
 def _find_aliases(editor: Editor, parameters: Sequence[Parameter]) -> dict[int, int]:

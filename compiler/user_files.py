@@ -103,7 +103,11 @@ def _load(path: Path, attribute: str) -> Callable[..., Any]:
         ]
         where = f", line {lines[-1]}" if lines else ""
         raise ArgumentError(f"{path}{where}: {type(error).__name__}: {error}") from error
-    functions = {name: value for name, value in vars(module).items() if callable(value)}
+    functions = {
+        name: value
+        for name, value in vars(module).items()
+        if callable(value) and not inspect.isbuiltin(value)
+    }
     if attribute not in functions:
         with about(path):
             raise unknown_name("function", attribute, functions)

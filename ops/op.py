@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from quiree.runtime import trees
+from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.checks import check_dtype
 from quiree.runtime.dtypes import I32
 from quiree.runtime.errors import ArgumentError, about
@@ -82,6 +83,8 @@ class Op:
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
         with about(self.name):
+            if any(isinstance(leaf, DeviceArray | trees.Tensor) for leaf in trees.leaves(operands)):
+                raise ArgumentError("a value that was put can only be an argument of a compiled function")
             for guard in self.guards(*operands, **options):
                 if not any(isinstance(array, jax.core.Tracer) for array in guard.arrays):
                     guard.check(*map(np.asarray, guard.arrays), **guard.limits)

@@ -1,5 +1,6 @@
 """Matches a call's arguments with a signature, and says what is wrong where they differ."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,11 +43,13 @@ def flatten(tree: Tree, value: Any, name: str, found: list[Any]) -> None:
     if type(value) is PackedWeight and value.record == tree:
         found += value, value, value
         return
+    if isinstance(tree, trees.Items) and isinstance(value, dict) and set(value) == set(tree.keys or ()):
+        value = OrderedDict((key, value[key]) for key in tree.keys or ())
     parts = trees.children(value, name)
     if isinstance(tree, Record):
         fits = type(value) is RECORDS[tree.kind] and value.static() == tree.static
     elif isinstance(tree, trees.Items):
-        keys = tuple(sorted(value)) if isinstance(value, dict) else None
+        keys = tuple(value) if isinstance(value, dict) else None
         fits = isinstance(value, tuple | list | dict) and len(value) == len(tree.items) and keys == tree.keys
     else:
         fits = value is None

@@ -44,7 +44,7 @@ _DLPACK_CPU = 1
 class DeviceArray:
     """An array in a device's memory. `np.asarray` copies its present contents to the host."""
 
-    __slots__ = ("_host", "_view", "buffer", "capacity", "device", "dtype", "known", "shape")
+    __slots__ = ("_host", "_view", "buffer", "capacity", "device", "dtype", "known", "shape", "shared")
 
     def __init__(
         self, device: Device, shape: tuple[int, ...], dtype: DType, capacity: int, buffer: Any = None
@@ -54,6 +54,8 @@ class DeviceArray:
         self.buffer = device.allocate(capacity) if buffer is None else buffer
         # The host's copy of indices that came from it, so that guards can read them.
         self.known: HostArray | None = None
+        # Its memory, once another library has it through DLPack.
+        self.shared: HostArray | None = None
         self._view: Any = None
         self._host: HostArray | None = None
 
@@ -108,7 +110,8 @@ class DeviceArray:
         check_shape("values", array, *self.shape)
         check_dtype("values", array, self.dtype)
         self.fill_from(array)
-        self.known = array.copy() if self.dtype == I32 else None
+        if self.dtype == I32:
+            self.known = array.copy() if self.shared is None else self.shared
 
     def fill_from(self, array: HostArray) -> None:
         """Overwrites the first rows, unchecked."""
@@ -145,10 +148,13 @@ class DeviceArray:
         """Shares the memory on the CPU. From a GPU it gives a copy on the host."""
         if copy is False and not self.device.shares_host_memory:
             raise BufferError(f"an array on {self.device.target} reaches the host only as a copy")
-        source, self.known = self, None
+        source = self
         if copy or not self.device.shares_host_memory:
             source = DeviceArray(open_device("cpu"), self.shape, self.dtype, self.nbytes)
             self.read_into(source._mapped())
+        else:
+            self.shared = self._mapped()
+            self.known = None if self.known is None else self.shared
         try:
             return source.device.hal.create_dlpack_capsule(source.view(self.shape), _DLPACK_CPU, 0)
         except ValueError:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ CHECKS = "checks.safetensors"
 WEIGHTS = "weights.safetensors"
 
 _KIND = "a quiree bundle"
-_REMEDY = "copy the bundle again, or compile it again from its source"
+_REMEDY = "delete the bundle, then copy it or compile it again"
 
 
 def program_file(symbol: str) -> str:
@@ -45,6 +46,8 @@ class Bundle:
     """An opened bundle. Each file is verified before its first use."""
 
     def __init__(self, folder: files.PathLike, *, to_rebuild: bool = False) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise ArgumentError(f"a bundle is named by its folder's path, not by {folder!r}")
         self.folder = Path(folder)
         path = self.folder / MANIFEST
         if not path.is_file():

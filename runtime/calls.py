@@ -12,6 +12,7 @@ from iree import runtime as rt
 from quiree.runtime import arguments, trees
 from quiree.runtime.arrays import DeviceArray, PackedWeight
 from quiree.runtime.devices import Host
+from quiree.runtime.dtypes import I32
 from quiree.runtime.errors import ArgumentError, BundleError
 from quiree.runtime.functions import Executable, Function, Slot, Workspace
 from quiree.runtime.guards import GUARDS
@@ -220,6 +221,11 @@ def packing_program(executable: Executable, build: Build, packer: Packer) -> Pro
     return Program(executable, build, packer.symbol, Signature(parameters, packer.packed))
 
 
+def _host_view(value: Any) -> Any:
+    """The memory of an array that other host arrays may overlap, or None."""
+    return value.shared if type(value) is DeviceArray else value if type(value) is np.ndarray else None
+
+
 class EntryPoint:
     """An entry of a loaded module. Call it with its arguments, and optionally `out=` for the result."""
 
@@ -322,31 +328,25 @@ class EntryPoint:
 
     def _check_writes(self, plan: Plan, leaves: list[Any], outs: list[Any]) -> None:
         """A kernel assumes that what it writes is nothing else that it was given."""
-        names = self._program.names
-        written = [(names[at], leaves[at], at) for at in self._donated if type(leaves[at]) is DeviceArray]
-        written += [
-            ("out", value, len(leaves) + at)
-            for at, value in enumerate(outs)
-            if at not in self.signature.aliases
-        ]
-        others = [*leaves, *outs]
-        first_seen: dict[int, list[int]] = {}
-        for at, value in enumerate(others):
-            if at - len(leaves) not in self.signature.aliases:
-                first_seen.setdefault(id(value), []).append(at)
-        for name, value, position in written:
-            if type(value) is DeviceArray:
-                clashes = [at for at in first_seen[id(value)] if at != position]
-                plan.do(setattr, value, "known", None)
-            else:
-                clashes = [
-                    at
-                    for at, other in enumerate(others)
-                    if at != position and isinstance(other, np.ndarray) and np.shares_memory(value, other)
-                ]
-            if clashes:
-                other = names[clashes[0]] if clashes[0] < len(leaves) else "out"
-                raise ArgumentError(f"{name} is written by the call, so it can't share memory with {other}")
+        given = leaves + [None if at in self.signature.aliases else value for at, value in enumerate(outs)]
+        written = [at for at in self._donated if type(leaves[at]) is DeviceArray]
+        written += [at for at in range(len(leaves), len(given)) if given[at] is not None]
+        positions: dict[int, list[int]] = {}
+        for at, value in enumerate(given):
+            positions.setdefault(id(value), []).append(at)
+        on_host = {at: view for at, value in enumerate(given) if (view := _host_view(value)) is not None}
+        for at in written:
+            clashes = positions[id(given[at])]
+            if at in on_host:
+                clashes = [other for other, view in on_host.items() if np.shares_memory(view, on_host[at])]
+            for other in clashes:
+                if other != at:
+                    names = self._program.names + ["out"] * len(outs)
+                    raise ArgumentError(
+                        f"{names[at]} is written by the call, so it can't share memory with {names[other]}"
+                    )
+            if type(given[at]) is DeviceArray and given[at].dtype == I32:
+                plan.do(setattr, given[at], "known", None)
 
     def _run_guard(self, guard: Guard, values: list[Any]) -> None:
         """Indices that a device computed are not read back. The kernels bound those."""

@@ -53,7 +53,7 @@ def run_check(bundle: Bundle, name: str, module: Module, *, quick: bool = False)
     )
     parameters = signature.parameters[: len(signature.parameters) - len(entry.bound)]
     leaves = [[next(inputs) for _ in trees.tensors(parameter.tree)] for parameter in parameters]
-    answers = [(bundle.checks.read(expected.name), expected.tier) for expected in check.outputs]
+    answers = [(bundle.checks.read(expected.name), expected) for expected in check.outputs]
     outputs = list(trees.named_leaves(trees.build(signature.result, lambda tensor: tensor), "result"))
     for tokens in token_counts(signature, quick):
         values = [
@@ -63,7 +63,10 @@ def run_check(bundle: Bundle, name: str, module: Module, *, quick: bool = False)
             for parameter, arrays in zip(parameters, leaves, strict=True)
         ]
         results = trees.leaves(module[name](*values))
-        for (output, tensor), (expected, tier), result in zip(outputs, answers, results, strict=True):
-            answer = Answer(_with_rows(expected, tokens, axis=1 if tier is None else 0), tensor.dtype, tier)
+        for (output, tensor), (stored, rule), result in zip(outputs, answers, results, strict=True):
+            right = _with_rows(stored, tokens, axis=1 if rule.tier is None else 0)
+            # A row that differs does so each time that it is repeated.
+            may_differ = rule.may_differ * -(-right.size // max(1, stored.size))
+            answer = Answer(right, tensor.dtype, rule.tier, may_differ)
             actual = np.asarray(result)
             yield Outcome(tokens, output, actual, compare(answer, actual))

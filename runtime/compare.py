@@ -25,12 +25,13 @@ class Answer:
     """The right value of one output.
 
     With a `tier`, `values` has the output's shape. With none, the match is bit for bit, and
-    `values` has a further leading axis of choices.
+    `values` has a further leading axis of choices, of which `may_differ` elements may match none.
     """
 
     values: HostArray
     dtype: DType
     tier: float | None
+    may_differ: int = 0
 
     @classmethod
     def of(cls, reference: Any, dtype: DType) -> "Answer":
@@ -75,7 +76,7 @@ def compare(answer: Answer, actual: HostArray) -> Verdict:
     if actual.size == 0:
         return Verdict("the output is empty, so nothing was compared", answer.tier)
     if answer.tier is None:
-        return _compare_bits(answer.values, actual)
+        return _compare_bits(answer.values, actual, answer.may_differ)
     return _compare_values(expected.astype(np.float64), actual, answer.tier)
 
 
@@ -84,7 +85,7 @@ def _element(badness: HostArray, expected: HostArray, actual: HostArray) -> Elem
     return Element(index, f"{expected[index].item():.9g}", f"{actual[index].item():.9g}")
 
 
-def _compare_bits(choices: HostArray, actual: HostArray) -> Verdict:
+def _compare_bits(choices: HostArray, actual: HostArray, may_differ: int) -> Verdict:
     if choices.dtype != actual.dtype:
         return Verdict(f"dtype is {actual.dtype}; expected {choices.dtype}")
     bits = f"u{actual.itemsize}"
@@ -94,6 +95,8 @@ def _compare_bits(choices: HostArray, actual: HostArray) -> Verdict:
     wrong = ~same.any(axis=0)
     if not wrong.any():
         return Verdict(None, nmse=0.0, max_error=0.0)
+    if np.count_nonzero(wrong) <= may_differ:
+        return Verdict(None, nmse=nmse(choices[0], actual))
     problem = f"{np.count_nonzero(wrong)} of {wrong.size} elements differ; expected the same bits"
     return Verdict(problem, worst=_element(np.asarray(wrong), choices[0], actual))
 

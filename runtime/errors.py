@@ -66,7 +66,7 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        raise type(error)(f"{subject}: {error}") from error.__cause__
+        raise type(error)(f"{subject}: {str(error).removeprefix(f'{subject}: ')}") from error.__cause__
 
 
 @contextmanager

@@ -59,6 +59,10 @@ def member(folder: Path, name: str) -> Path:
 
 def check_replaceable(destination: Path, is_ours: Callable[[Path], bool], kind: str) -> None:
     """`is_ours` says whether a folder holds an earlier output of this `kind`, and nothing else."""
+    if Path.cwd().is_relative_to(destination.resolve()):
+        raise ArgumentError(
+            f"{destination} holds the current folder, so it can't be replaced; choose another output"
+        )
     if destination.exists() and not (
         destination.is_dir() and (not any(destination.iterdir()) or is_ours(destination))
     ):

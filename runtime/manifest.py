@@ -54,6 +54,7 @@ class Stored(Struct, frozen=True, tag="stored"):
 class Expected(Struct, frozen=True):
     name: str
     tier: float | None
+    may_differ: int = 0
 
 
 class Check(Struct, frozen=True):

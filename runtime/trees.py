@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Union
 
@@ -58,6 +59,10 @@ class Items(msgspec.Struct, frozen=True, tag="items"):
 Tree = Union[Tensor, Record, Items, None]  # noqa: UP007  The structs above refer to it by name.
 
 
+def _keys(mapping: dict[str, Any]) -> list[str]:
+    return list(mapping) if isinstance(mapping, OrderedDict) else sorted(mapping)
+
+
 def children(value: Any, name: str) -> list[tuple[str, Any]] | None:
     """The named parts of a container, or None for a leaf."""
     if isinstance(value, Quantized):
@@ -65,7 +70,7 @@ def children(value: Any, name: str) -> list[tuple[str, Any]] | None:
     if isinstance(value, dict):
         if not all(isinstance(key, str) for key in value):
             raise ArgumentError(f"{name} has keys {list(value)}; expected strings")
-        return [(f"{name}[{key!r}]", value[key]) for key in sorted(value)]
+        return [(f"{name}[{key!r}]", value[key]) for key in _keys(value)]
     if isinstance(value, tuple | list):
         return [(f"{name}[{index}]", item) for index, item in enumerate(value)]
     return [] if value is None else None
@@ -76,7 +81,9 @@ def with_parts(container: Any, parts: list[Any]) -> Any:
     if isinstance(container, Quantized):
         return container.unchecked(parts, container.static())
     if isinstance(container, dict):
-        return dict(zip(sorted(container), parts, strict=True))
+        return (OrderedDict if isinstance(container, OrderedDict) else dict)(
+            zip(_keys(container), parts, strict=True)
+        )
     return container and getattr(container, "_make", type(container))(parts)
 
 
@@ -91,7 +98,7 @@ def describe(value: Any, name: str = "value") -> Tree:
     if isinstance(value, Quantized):
         kind = next(kind for kind, record in RECORDS.items() if isinstance(value, record))
         return Record(kind, items, value.static())
-    return Items(items, tuple(sorted(value)) if isinstance(value, dict) else None)
+    return Items(items, tuple(_keys(value)) if isinstance(value, dict) else None)
 
 
 def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:

@@ -314,3 +314,15 @@ def test_a_call_leaves_its_threads_scheduling_as_it_was():
     function, policy = quiree.jit(lambda x: x + 1), os.sched_getscheduler(0)
     assert np.asarray(function(np.zeros(1 << 20, F32))).all()
     assert os.sched_getscheduler(0) == policy
+
+
+def test_a_device_is_chosen_by_its_number(saved, target):
+    assert_right(quiree.load(saved, target=f"{target}://0"))
+    with pytest.raises(quiree.TargetError, match=f"there is no {target}://99"):
+        quiree.load(saved, target=f"{target}://99")
+
+
+def test_the_current_folder_is_never_replaced(copy, monkeypatch):
+    monkeypatch.chdir(copy)
+    with pytest.raises(quiree.ArgumentError, match="holds the current folder"):
+        compile_block().save(".")

@@ -151,3 +151,10 @@ def test_nmse_known_values():
 def test_comparison(reference, dtype, actual, problem):
     found = compare(Answer.of(reference, dtype), actual).problem
     assert found is None if problem is None else problem in found
+
+
+def test_full_adds_cases_and_builds_what_cant_run():
+    ended = quiree_command("parity", "--full", "--case", "residual_add", "-t", "cpu", "-t", "metal", "--json")
+    statuses = {(row["entry"], row["target"][:3]): row["status"] for row in ended.json["rows"]}
+    cases = len(OPS["residual_add"].cases) + len(OPS["residual_add"].more_cases)
+    assert list(statuses.values()) == ["pass", "not run"] * cases

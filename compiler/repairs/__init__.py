@@ -2,6 +2,7 @@
 
 from quiree.compiler.linking import CONTROL_FLOW
 from quiree.compiler.repairs import arithmetic, casts, folds, gathers, layouts, products, scatters, sorts
+from quiree.compiler.repairs.overlaps import copy_what_may_be_overwritten
 from quiree.compiler.repairs.refusals import refuse_what_would_be_wrong
 from quiree.compiler.stablehlo import Editor
 from quiree.targets.variant import Variant
@@ -32,3 +33,4 @@ def repair(editor: Editor, variant: Variant) -> None:
                 rewrite(editor, operation, variant.backend)
             editor.inline()
             present = {operation.name for operation in editor.operations()}
+    copy_what_may_be_overwritten(editor, variant.backend)

@@ -32,6 +32,6 @@ for _command in (
 def main() -> None:
     try:
         app()
-    except Error as error:
+    except (Error, OSError) as error:
         complain(f"error: {error}")
         sys.exit(1 if isinstance(error, CheckError) else 3 if isinstance(error, TargetError) else 2)

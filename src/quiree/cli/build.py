@@ -1,6 +1,8 @@
 """`quiree compile` and `quiree quantize`."""
 
+import contextlib
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -59,7 +61,8 @@ def compile(
         *(parameters or ()),
         *(f"{name}={value}" for name, value in options.items() if value is not None),
     ]
-    with showing_progress() as progress:
+    # What a user's file prints must not mix with the report.
+    with showing_progress() as progress, contextlib.redirect_stdout(sys.stderr):
         # Importing JAX takes a second, and a deployment may not have it.
         from quiree.compiler.bundling import Compiled
         from quiree.compiler.sources import read_source
