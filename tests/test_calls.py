@@ -52,7 +52,10 @@ def module(target):
 
 
 def assert_projected(y, x):
-    assert compare(Answer.of(OPS["affine_linear"].reference(np.asarray(x), WEIGHT), BF16), np.asarray(y)).problem is None
+    assert (
+        compare(Answer.of(OPS["affine_linear"].reference(np.asarray(x), WEIGHT), BF16), np.asarray(y)).problem
+        is None
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 4, 5, 16, 17, 33, 70])
@@ -90,7 +93,9 @@ def test_pytorch_in_and_out(module):
     def tensor(array):
         return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
 
-    weight = quiree.AffineWeight(torch.from_numpy(WEIGHT.packed.copy()), tensor(WEIGHT.scales), tensor(WEIGHT.offsets))
+    weight = quiree.AffineWeight(
+        torch.from_numpy(WEIGHT.packed.copy()), tensor(WEIGHT.scales), tensor(WEIGHT.offsets)
+    )
     y = torch.from_dlpack(module.project(tensor(X[:3]).requires_grad_(), module.put(weight)))
     assert y.dtype == torch.bfloat16
     assert_projected(y.view(torch.int16).numpy().view(BF16), X[:3])
@@ -154,7 +159,10 @@ def test_a_prepared_call_reads_present_values_and_allocates_nothing(module, monk
 def test_a_prepared_call_guards_its_index_on_every_run(module):
     x, index = X[:1, :64], np.array(0, I32)
     resident = module.put(index)
-    for given, change in ((index, index.fill), (resident, lambda value: resident.write(np.array(value, I32)))):
+    for given, change in (
+        (index, index.fill),
+        (resident, lambda value: resident.write(np.array(value, I32))),
+    ):
         run = module.expert.prepare(x, module.put(BANK), given)
         for value in range(3):
             change(value)
@@ -184,17 +192,38 @@ def changed(weight, **arrays):
         (lambda m: m.project(X, WEIGHT.packed), "weight is a ndarray; expected AffineWeight"),
         (lambda m: m.project(X, BANK), "bits=8, group_size=32.*expected.*bits=4"),
         (lambda m: m.project(X, m.put(BANK)), "bits=8, group_size=32.*expected.*bits=4"),
-        (lambda m: m.project(X, DRAW.affine((41, 128), BF16, 4, 64)), r"weight.packed has shape \(41, 16\); expected \(40, 16\)"),
-        (lambda m: m.project(X, DRAW.affine((40, 128), F32, 4, 64)), "weight.scales has dtype f32; expected bf16"),
-        (lambda m: m.project(X, changed(WEIGHT, packed=WEIGHT.packed.view(I32))), "packed has dtype int32; expected uint32"),
-        (lambda m: m.project(X, changed(WEIGHT, offsets=WEIGHT.offsets[:, :1])), r"offsets has shape \(40, 1\)"),
-        (lambda m: m.project(X, WEIGHT, out=np.zeros((71, 40), BF16)), r"out has shape \(71, 40\); expected \(70, 40\)"),
+        (
+            lambda m: m.project(X, DRAW.affine((41, 128), BF16, 4, 64)),
+            r"weight.packed has shape \(41, 16\); expected \(40, 16\)",
+        ),
+        (
+            lambda m: m.project(X, DRAW.affine((40, 128), F32, 4, 64)),
+            "weight.scales has dtype f32; expected bf16",
+        ),
+        (
+            lambda m: m.project(X, changed(WEIGHT, packed=WEIGHT.packed.view(I32))),
+            "packed has dtype int32; expected uint32",
+        ),
+        (
+            lambda m: m.project(X, changed(WEIGHT, offsets=WEIGHT.offsets[:, :1])),
+            r"offsets has shape \(40, 1\)",
+        ),
+        (
+            lambda m: m.project(X, WEIGHT, out=np.zeros((71, 40), BF16)),
+            r"out has shape \(71, 40\); expected \(70, 40\)",
+        ),
         (lambda m: m.project(X, WEIGHT, out=DRAW.uniform((70, 40), BF16)), "out is read-only"),
-        (lambda m: m.expert(X[:1, :64], BANK, -1), "matrix_index is -1; expected 0 to 2, since the count of matrices is 3"),
+        (
+            lambda m: m.expert(X[:1, :64], BANK, -1),
+            "matrix_index is -1; expected 0 to 2, since the count of matrices is 3",
+        ),
         (lambda m: m.expert(X[:1, :64], BANK, 2**40), "does not fit an int32"),
         (lambda m: m.expert(X[:1, :64], BANK, 1.0), "index has dtype f32; expected int32"),
         (lambda m: m.nested((CACHE, 1), {"c": CACHE}), r"table is \{'c'.*expected \{'b'"),
-        (lambda m: m.both(*[m.put(CACHE)] * 2), "cache is written by the call, so it can't share memory with other"),
+        (
+            lambda m: m.both(*[m.put(CACHE)] * 2),
+            "cache is written by the call, so it can't share memory with other",
+        ),
         (lambda m: m["a.dotted name"](x := np.zeros(1 << 16, F32), out=x[:]), "out is written by the call"),
         (lambda m: m.write(m.put(CACHE), 1, out=m.put(CACHE)), "out must be cache"),
         (lambda m: m.projct, "did you mean 'project'"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from quiree.runtime.dtypes import U8, U32
+from quiree.runtime.dtypes import U8, U32, DType
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
@@ -18,7 +18,8 @@ class Blocks:
     """Finds the parts of a packed weight. A block is one group of one panel."""
 
     def __init__(self, weight: AffineWeight, lanes: int) -> None:
-        self.lanes, self.bits, self.scale_dtype = lanes, weight.bits, weight.scales.dtype
+        self.lanes, self.bits = lanes, weight.bits
+        self.scale_dtype: DType = weight.scales.dtype
         self.matrices, self.n = weight.matrices, weight.n
         self.panels, self.groups = -(-weight.n // lanes), weight.k // weight.group_size
         self.runs = weight.group_size // 32
