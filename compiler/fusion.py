@@ -106,7 +106,7 @@ def _fuse_gate(editor: Editor, operation: Any) -> None:
         return
     norm = _norm_of(gate.x) if len(list(gate.x.uses)) == 2 else None
     x, *weight = norm.values if norm else [gate.x]
-    options = {"activations": gate.activations} | (norm.call.options if norm else {})
+    options: dict[str, Any] = {"activations": gate.activations} | (norm.call.options if norm else {})
 
     def gated(x: Any, weights: list[Any], *norm: Any) -> Any:
         return ops.gated_linear(x, *weights, *norm, **options)
@@ -171,7 +171,7 @@ def _fuse_norm(editor: Editor, operation: Any) -> None:
         or len({item.activations for item in linears}) > 1
     ):
         return
-    options = norm.call.options | {"activations": linears[0].activations}
+    options: dict[str, Any] = norm.call.options | {"activations": linears[0].activations}
 
     def projected(x: Any, weights: list[Any], norm: Any) -> Any:
         return ops.norm_qkv(x, norm, weights, **options)

@@ -103,7 +103,7 @@ def _load(path: Path, attribute: str) -> Callable[..., Any]:
         ]
         where = f", line {lines[-1]}" if lines else ""
         raise ArgumentError(f"{path}{where}: {type(error).__name__}: {error}") from error
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         name: value
         for name, value in vars(module).items()
         if callable(value) and not inspect.isbuiltin(value)

@@ -104,14 +104,14 @@ class AffineMatrix:
         for at in b.loop(0, (count + block_rows - 1) // block_rows * block_rows * width, lanes):
             sums.store(at, b.constant(0, I32, lanes))
         for group in b.loop(blocks.groups):
-            for panel in b.loop(panels):
-                start = blocks.start(matrix, b.minimum(column // lanes + panel, blocks.panels - 1), group)
+            for source in b.loop(panels):
+                start = blocks.start(matrix, b.minimum(column // lanes + source, blocks.panels - 1), group)
                 blocks.prefetch(weights, start + blocks.start(0, panels, 0), level=2)
                 terms = (term.bitcast(I32) for term in blocks.scale_and_offset(weights, start, lanes))
                 for step, vector in enumerate(
                     itertools.chain(_codes(blocks, weights, start, digits.width), terms)
                 ):
-                    decoded.store(step * width + panel * lanes, vector)
+                    decoded.store(step * width + source * lanes, vector)
 
             def vectors(step: b.Index) -> list[b.Value]:
                 return [decoded.load(step * width + panel * lanes, lanes) for panel in range(panels)]

@@ -209,8 +209,8 @@ class DenseMatrix:
             """The columns of a strip alternate, so that the inner loop reads one stream."""
             return ((at // strip * self._chunk + step) * strip + at % strip) * lanes
 
-        for row in b.loop((count + block_rows - 1) // block_rows * block_rows):
-            sums.store(row * width, encoded.initial(rows, first + row, width).bitcast(I32))
+        for line in b.loop((count + block_rows - 1) // block_rows * block_rows):
+            sums.store(line * width, encoded.initial(rows, first + line, width).bitcast(I32))
         for start in b.loop(0, encoded.vectors, self._chunk):
             stop = b.minimum(start + self._chunk, encoded.vectors)
             for at in b.loop(columns):

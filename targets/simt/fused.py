@@ -34,8 +34,8 @@ def _normalized(eps: float, k: int, read: Reader, span: Span, norm: b.Buffer) ->
     b.barrier()
     with b.when(thread < _FOLDED):
         folded = b.Variable()
-        for at in b.loop(thread, span.threads, _FOLDED):
-            folded += terms[at]
+        for other in b.loop(thread, span.threads, _FOLDED):
+            folded += terms[other]
         terms[span.threads + thread] = folded
     b.barrier()
     factor = inverse_rms(b.stack([terms[span.threads + at] for at in range(_FOLDED)]).sum(), k, eps)
