@@ -24,7 +24,7 @@ class Blocks:
         self.panels, self.groups = -(-weight.n // lanes), weight.k // weight.group_size
         self.runs = weight.group_size // 32
         vectors = self.runs * self.bits + self.scale_dtype.itemsize // 2
-        self.words = vectors * lanes
+        self.words: int = vectors * lanes
         self.tensor = Tensor.of((self.matrices, self.panels, self.groups, vectors, lanes), U32)
 
     def start(self, matrix: b.Index, panel: b.Index, group: b.Index) -> b.Index:
