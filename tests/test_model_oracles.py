@@ -9,8 +9,12 @@ import pytest
 import quiree
 from checkpoints import tiny_config, tiny_model
 from commands import quiree_command
+from quiree.ops.models.config import read_config
+from quiree.ops.models.reference import Reference
+from quiree.ops.models.weights import read_weights
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.compare import nmse
+from quiree.runtime.dtypes import F32
 from quiree.runtime.hub import find_model
 from quiree.runtime.model_cases import kl_divergence, top1_agreement
 from quiree.runtime.parity import check_bundle
@@ -21,6 +25,11 @@ TOKENS = np.random.default_rng(1).integers(0, 96, 45).tolist()
 ONE_BUCKET = {"tokens": 12, "sequences": 1, "page_size": 8, "context": 64}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "Why is the sky blue? Explain it to a child, step by step."}]
+
+SLOW = pytest.mark.skipif(
+    "slow" not in os.environ.get("QUIREE_TEST_REQUIRE", "").split(","),
+    reason="it is slow, so it runs only when QUIREE_TEST_REQUIRE lists slow",
+)
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 32}
@@ -61,8 +70,6 @@ def mlx_lm():
 
 @pytest.fixture(scope="module")
 def smol():
-    if "slow" not in os.environ.get("QUIREE_TEST_REQUIRE", "").split(","):
-        pytest.skip("it takes minutes, so it runs only when QUIREE_TEST_REQUIRE lists slow")
     return find_model(SMOL)
 
 
@@ -97,8 +104,8 @@ def prompt_then_decode(model, tokens, decoded=4):
     return np.concatenate([model.step([chunk]) for chunk in chunks])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_model_made_by_transformers_gives_its_logits(transformers, tmp_path, family):
+def made_by_transformers(transformers, family, folder):
+    """Saves a random model, and returns its logits."""
     import torch
 
     torch.manual_seed(0)
@@ -106,16 +113,41 @@ def test_a_model_made_by_transformers_gives_its_logits(transformers, tmp_path, f
     theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for name, parameter in theirs.named_parameters():
         torch.nn.init.normal_(parameter, float("norm" in name), parameter.shape[-1] ** -0.5)
-    theirs.save_pretrained(tmp_path / "model", max_shard_size="400KB")
+    theirs.save_pretrained(folder, max_shard_size="400KB")
+    return torch_logits(theirs, TOKENS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reference_decoder_gives_the_logits_of_transformers(transformers, tmp_path, family):
+    theirs, checkpoint = (
+        made_by_transformers(transformers, family, tmp_path),
+        quiree.open_checkpoint(tmp_path),
+    )
+    config = read_config(checkpoint.config)
+    reference = Reference(config, read_weights(checkpoint, config), F32)
+    *_, hidden = reference.layers(np.array(TOKENS))
+    assert nmse(theirs, reference.logits(hidden)[0]) < 1e-9
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name == "qwen2" else SLOW) for name in FAMILIES]
+)
+def test_a_model_made_by_transformers_gives_its_logits(transformers, tmp_path, family):
+    theirs = made_by_transformers(transformers, family, tmp_path / "model")
     ours = compiled(tmp_path / "model", tmp_path / "bundle", **ONE_BUCKET)
-    assert nmse(torch_logits(theirs, TOKENS), prompt_then_decode(ours, TOKENS)) < 1e-9
+    assert nmse(theirs, prompt_then_decode(ours, TOKENS)) < 1e-9
     assert ours.generate([TOKENS], max_tokens=1)[0].text is None
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [
-        ("qwen2", {"tie_word_embeddings": True, "rope_scaling": YARN}, {"quant_predicate": "mixed_3_6"}),
+        pytest.param(
+            "qwen2",
+            {"tie_word_embeddings": True, "rope_scaling": YARN},
+            {"quant_predicate": "mixed_3_6"},
+            marks=SLOW,
+        ),
         ("qwen3_moe", {}, {}),
     ],
 )
@@ -130,8 +162,8 @@ def test_a_model_quantized_by_mlx_lm_gives_its_logits(mlx_lm, tmp_path, family, 
     ("options", "low", "high"),
     [
         ({"kv": "int8", "activations": "int8"}, 1e-5, 1e-3),
-        ({"kv": "fp8"}, 1e-4, 5e-3),
-        ({"kv": "int4"}, 1e-3, 5e-2),
+        pytest.param({"kv": "fp8"}, 1e-4, 5e-3, marks=SLOW),
+        pytest.param({"kv": "int4"}, 1e-3, 5e-2, marks=SLOW),
     ],
     ids=["int8", "fp8", "int4"],
 )
@@ -142,6 +174,7 @@ def test_a_coarser_scheme_costs_what_its_width_suggests(mlx_lm, tmp_path, option
     assert low < nmse(mlx_logits(mlx_lm, folder, TOKENS), prompt_then_decode(ours, TOKENS)) < high
 
 
+@SLOW
 def test_dense_smollm2_is_as_close_to_f32_as_transformers_own_bf16(transformers, smol, tmp_path):
     import torch
 
@@ -168,6 +201,7 @@ def test_dense_smollm2_is_as_close_to_f32_as_transformers_own_bf16(transformers,
     assert np.count_nonzero(behind) <= 3
 
 
+@SLOW
 def test_smollm2_at_4_bits_agrees_with_mlx_lm(mlx_lm, smol, tmp_path):
     folder, output = tmp_path / "model", tmp_path / "bundle"
     mlx_lm.convert(str(smol), str(folder), quantize=True)
