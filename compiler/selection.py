@@ -33,8 +33,7 @@ def specs_of(tree: trees.Tree) -> Any:
 
 
 def packed_tensor(layout: Layout, weight: Record) -> Tensor:
-    packed = jax.eval_shape(layout.pack, specs_of(weight))
-    return Tensor.of(packed.shape, packed.dtype)
+    return layout.tensor(specs_of(weight))
 
 
 class Selection:

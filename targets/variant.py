@@ -11,6 +11,7 @@ import jax
 
 from quiree.ops.op import Op
 from quiree.runtime.quantized import AffineWeight
+from quiree.runtime.trees import Tensor
 from quiree.targets.builder import Backend, Buffer, Index, as_index, clamp
 
 Kernel = Callable[..., Any]
@@ -28,6 +29,8 @@ class Layout(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    def tensor(self, like: AffineWeight) -> Tensor: ...
 
     def pack(self, weight: AffineWeight) -> jax.Array: ...
 

@@ -73,6 +73,9 @@ class Panels:
     def name(self) -> str:
         return f"panels{self.lanes}"
 
+    def tensor(self, like: AffineWeight) -> Tensor:
+        return Blocks(like, self.lanes).tensor
+
     def pack(self, weight: AffineWeight) -> jax.Array:
         blocks, bits = Blocks(weight, self.lanes), weight.bits
 
