@@ -14,7 +14,7 @@ from quiree.targets.builder import Backend
 
 
 def as_int32(indices: jax.Array) -> jax.Array:
-    """IREE reads an unsigned index as signed. One that is too large for an int32 stays too large."""
+    """An index that is too large for an int32 stays too large."""
     if indices.dtype.itemsize >= 4 and indices.dtype != I32:
         indices = jnp.clip(indices, -1 if indices.dtype.kind == "i" else 0, 2**31 - 1)
     return indices.astype(I32)
@@ -38,7 +38,8 @@ def _clamp_gather(editor: Editor, gather: Any, backend: Backend) -> None:
         (gather.operands[1],) = editor.call((_clamp, axis, highest), clamp, [gather.operands[1]], gather)
 
 
-def _sign_starts(editor: Editor, operation: Any, backend: Backend) -> None:
+def _widen_starts(editor: Editor, operation: Any, backend: Backend) -> None:
+    """IREE reads a negative start of under 32 bits as a large one."""
     rank = len(operation.operands[0].type.shape)
     for position in range(len(operation.operands) - rank, len(operation.operands)):
         start = operation.operands[position]
@@ -55,5 +56,5 @@ def _copy_window(editor: Editor, operation: Any, backend: Backend) -> None:
 REPAIRS: list[Repair] = [
     (named("gather reverse"), _copy_window),
     (named("gather"), _clamp_gather),
-    (named("dynamic_slice dynamic_update_slice"), _sign_starts),
+    (named("dynamic_slice dynamic_update_slice"), _widen_starts),
 ]

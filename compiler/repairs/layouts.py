@@ -34,7 +34,7 @@ def _pad_then_fill(edges: tuple[tuple[int, int, int], ...], values: jax.Array, f
 
 
 def _repair_pad(editor: Editor, pad: Any, backend: Backend) -> None:
-    """IREE reads a computed padding value back to the host, whose code has no narrow floats."""
+    """IREE may read a computed padding value back to the host, whose code has no narrow floats."""
     if element(pad.result) in NARROW_FLOATS and scalar_constant(pad.operands[1]) is None:
         names = ("edge_padding_low", "edge_padding_high", "interior_padding")
         substitute(

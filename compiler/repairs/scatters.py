@@ -60,8 +60,14 @@ class _Geometry:
         serial = [axis for axis in lookups if axis not in batches]
         if math.prod(scatter.operands[2].type.shape[axis] for axis in serial) > 1:
             serial += [axis for axis, target in windows.items() if target in indexed]
-        pairs = (tuple(mapping.items()) for mapping in (windows, batches, lookups))
-        return cls(*pairs, vector_axis, tuple(indexed), tuple(serial))
+        return cls(
+            tuple(windows.items()),
+            tuple(batches.items()),
+            tuple(lookups.items()),
+            vector_axis,
+            tuple(indexed),
+            tuple(serial),
+        )
 
 
 def _scatter(
