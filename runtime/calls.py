@@ -251,6 +251,8 @@ class EntryPoint:
         """Checks the arguments and sets all memory aside now, so that running the result does neither."""
         prepared = Prepared()
         prepared.result = self._plan(prepared, positional, named, out)
+        for function in prepared.workspaces:
+            function.executable.start_workers()
         return prepared
 
     def _plan(self, plan: Plan, positional: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:

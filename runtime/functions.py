@@ -62,6 +62,11 @@ class Executable:
         assert isinstance(self.device, Host)
         return self._context_on(self.device.workers)
 
+    def start_workers(self) -> None:
+        """Does now what the first call on several cores would."""
+        if self.device.shares_host_memory and not devices.forked:
+            _ = self.threaded_context
+
     def _context_on(self, hal: Any) -> Any:
         with reporting(f"can't load the program on {self.device.target}"):
             return rt.VmContext(_instance(), [rt.create_hal_module(_instance(), hal), self.module])

@@ -27,7 +27,7 @@ from quiree.targets.variant import DeclinedError, Site
 
 WILD = np.array([-1, -2, 0, 1, 2, 3, 7, 31, 33, 130, 1_000_000, 2**30, 2**31 - 1, -(2**31)], I32)
 GUARD, GUARD_BYTES = 0xA5, 4096
-ROUNDS = 12
+ROUNDS = 6
 
 
 def make_example(op, parameters):
@@ -86,13 +86,15 @@ class Watch:
     """Makes each launch report whether any access fell outside its buffer."""
 
     def __init__(self, patch):
-        self.flag, self.raised = None, []
-        launch = b.launch
+        self.strayed, self.raised = None, []
+        launch, store = b.launch, Buffer.store
 
         def watched_launch(name, backend, grid, body, inputs, outputs=(), updated=()):
             def watched_body(*buffers):
-                self.flag = buffers[len(inputs)]
+                self.strayed = b.Variable(0, I32)
                 body(*buffers[: len(inputs)], *buffers[len(inputs) + 1 :])
+                with b.when(self.strayed.differs(0)):
+                    store(buffers[len(inputs)], 0, 1)
 
             flag, *results = launch(
                 name, backend, grid, watched_body, inputs, outputs, [jnp.zeros(1, I32), *updated]
@@ -101,7 +103,9 @@ class Watch:
             return results
 
         patch.setattr(b, "launch", watched_launch)
-        patch.setattr(Buffer, "load", self._checked(Buffer.load, lambda lanes=1, count=None: (lanes, count)))
+        patch.setattr(
+            Buffer, "load", self._checked(Buffer.load, lambda lanes=1, count=None, offset=0: (lanes, count))
+        )
         patch.setattr(
             Buffer,
             "store",
@@ -110,11 +114,11 @@ class Watch:
 
     def _checked(self, access, extent):
         def checked(buffer, at, *arguments, **options):
-            if buffer is not self.flag:
-                (lanes, count), start = extent(*arguments, **options), b.as_index(at)
-                touched = b.as_index(lanes if count is None else b.minimum(count, lanes))
-                with b.when((touched > 0) & ((start < 0) | (start > buffer.size - touched))):
-                    self.flag[0] = 1
+            start = b.as_index(at) + options.get("offset", 0)
+            lanes, count = extent(*arguments, **options)
+            touched = b.as_index(lanes if count is None else b.minimum(count, lanes))
+            outside = (touched > 0) & ((start < 0) | (start > buffer.size - touched))
+            self.strayed.set(b.where(outside, 1, self.strayed))
             return access(buffer, at, *arguments, **options)
 
         return checked

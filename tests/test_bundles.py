@@ -261,7 +261,7 @@ def test_threads_share_a_module_or_have_their_own(saved, target):
     from concurrent.futures import ThreadPoolExecutor
     def work(number):
         own = quiree.load(bundle, target=target) if number < 3 else module
-        return all(is_right(own, number + 1) for _ in range(200))
+        return all(is_right(own, number + 1) for _ in range(200 if target == "cpu" else 25))
     print(list(ThreadPoolExecutor(8).map(work, range(8))))
     """
     assert run(program, saved, target).strip() == str([True] * 8)

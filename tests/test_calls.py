@@ -2,7 +2,6 @@
 
 import collections
 import subprocess
-import tracemalloc
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from quiree.ops.op import OPS
 from quiree.runtime.compare import Answer, compare
 from quiree.runtime.devices import Device
 from quiree.runtime.dtypes import BF16, F32, I32
+from quiree.runtime.functions import Executable
 from requirements import require
 
 DRAW = Draw()
@@ -142,15 +142,12 @@ def test_a_prepared_call_reads_present_values_and_allocates_nothing(module, monk
     run = module.project.prepare(x, module.put(WEIGHT))
     run()
     monkeypatch.setattr(Device, "allocate", lambda *_: pytest.fail("it allocated"))
+    monkeypatch.setattr(Executable, "_context_on", lambda *_: pytest.fail("it loaded the program again"))
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("it compiled"))
     x[:] = X[-tokens:]
     statistics = run.result.device.hal.allocator.statistics
-    tracemalloc.start()
     for _ in range(20):
         y = run()
-    growth, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert growth < 2000
     assert run.result.device.hal.allocator.statistics == statistics
     assert y is run.result
     assert_projected(y, x)

@@ -23,14 +23,15 @@ def entries(target):
         if program not in programs:
             programs.append(program)
         names[example.id] = programs[programs.index(program)].label
-    module = harness.load(programs, target)
-    return module, names
+    # IREE's time grows faster than a module's size.
+    modules = [harness.load(programs[at : at + 16], target) for at in range(0, len(programs), 16)]
+    homes = {label: module for module in modules for label in module}
+    return {name: (homes[label], homes[label][label]) for name, label in names.items()}
 
 
 @pytest.mark.parametrize("name", BY_ID)
 def test_example(entries, name):
-    (module, names), example = entries, BY_ID[name]
-    entry = module[names[name]]
+    (module, entry), example = entries[name], BY_ID[name]
     if not example.raises:
         example.verify(entry(*example.arguments))
         return

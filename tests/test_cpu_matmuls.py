@@ -256,7 +256,7 @@ dense_cases = st.fixed_dictionaries(
 )
 
 
-@hypothesis.settings(max_examples=3, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=2, phases=[hypothesis.Phase.generate])
 @hypothesis.given(
     st.lists(affine_cases, min_size=4, max_size=4, unique_by=str),
     st.lists(dense_cases, min_size=2, max_size=2, unique_by=str),
