@@ -27,8 +27,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "Why is the sky blue? Explain it to a child, step by step."}]
 
 SLOW = pytest.mark.skipif(
-    "slow" not in os.environ.get("QUIREE_TEST_REQUIRE", "").split(","),
-    reason="it is slow, so it runs only when QUIREE_TEST_REQUIRE lists slow",
+    not os.environ.get("QUIREE_TEST_FULL"),
+    reason="it is slow, so it runs only when QUIREE_TEST_FULL is set",
 )
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
