@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from iree import runtime as rt
 
-from quiree.runtime import hardware
+from quiree.runtime import exits, hardware
 from quiree.runtime.dtypes import U8, HostArray
 from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
 
@@ -76,11 +76,14 @@ class Request:
 
 @contextmanager
 def reporting(action: str) -> Iterator[None]:
-    """IREE raises several of Python's own errors."""
+    """Surrounds calls into IREE, which raises several of Python's own errors."""
+    exits.enter()
     try:
         yield
     except (RuntimeError, ValueError, IndexError, MemoryError) as error:
         raise failure(action, error) from None
+    finally:
+        exits.leave()
 
 
 def failure(action: str, error: Exception) -> TargetError:

@@ -1,10 +1,8 @@
 """The functions of a loaded VMFB: their scratch memory, and which threads run them."""
 
-import atexit
 import functools
 import os
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 from iree import runtime as rt
 
-from quiree.runtime import devices
+from quiree.runtime import devices, exits
 from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.devices import Device, Host, failure, reporting
 from quiree.runtime.dtypes import I32
@@ -25,22 +23,6 @@ _CALLS_BETWEEN_TRIALS = 64
 _LARGE_BYTES = 1 << 20
 
 _KEPT_STAGING_BYTES = 16 << 20
-
-# A thread that returns from IREE while Python is finalizing aborts the process.
-_calls_in_flight: list[None] = []
-_exiting_thread: threading.Thread | None = None
-
-
-@atexit.register
-def _wait_for_calls() -> None:
-    global _exiting_thread
-    _exiting_thread = threading.current_thread()
-    while _calls_in_flight:
-        time.sleep(0.001)
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_calls_in_flight.clear)
 
 
 @functools.cache
@@ -125,11 +107,8 @@ class Function:
 
     def invoke(self, arguments: Any, results: Any) -> None:
         device = self.executable.device
-        _calls_in_flight.append(None)
+        exits.enter()
         try:
-            if _exiting_thread not in (None, threading.current_thread() if _exiting_thread else None):
-                _calls_in_flight.pop()
-                threading.Event().wait()
             if devices.forked or not device.shares_host_memory:
                 device.check_usable()
                 self.executable.context.invoke(self._function, arguments, results)
@@ -145,7 +124,7 @@ class Function:
         except (RuntimeError, ValueError, IndexError, MemoryError) as error:
             raise failure(f"{self.symbol} failed on {device.target}", error) from None
         finally:
-            _calls_in_flight.pop()
+            exits.leave()
 
     def _prefers_workers(self) -> bool:
         """Both ways give the same bits, so the one that was last faster is taken."""
