@@ -190,7 +190,7 @@ def test_a_row_has_the_same_bits_in_every_bucket_and_beside_any_rows():
 def test_the_largest_codes_and_activations_overflow_nothing():
     """Integer sums are kept as narrow as their width allows."""
     listed = []
-    for bits in BITS:
+    for bits in (2, 4, 5, 8):
         terms = np.ones((8, 1), F32)
         weight = quiree.AffineWeight(
             np.full((8, 4 * bits), 2**32 - 1, np.uint32), terms, terms * 0, bits=bits, group_size=128

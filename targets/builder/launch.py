@@ -50,6 +50,8 @@ class Blocks:
 
     counts: tuple[int, ...]
     threads: int
+    # Otherwise NVIDIA's assembler may spill a few, to fit one more workgroup on a multiprocessor.
+    all_registers: bool = False
 
     def count_region(self) -> str:
         if max(self.counts) > _MAX_WORKGROUPS:
@@ -120,6 +122,8 @@ def _executable(
     access = ["ReadOnly|Indirect"] * read_only + ["Indirect"] * (len(bindings) - read_only)
     listed = ", ".join(f'#hal.pipeline.binding<storage_buffer, "{flags}">' for flags in access)
     layout = f"#hal.pipeline.layout<bindings = [{listed}], flags = Indirect>"
+    unspilled = backend == "llvmgpu" and isinstance(grid, Blocks) and grid.all_registers
+    hint = "nvvm.minctasm = 1 : i32," if unspilled else ""
     with mlir_context(), ir.Location.unknown():
         module = ir.Module.parse(f"""
           hal.executable.source private @{_UNNAMED} {{
@@ -129,7 +133,7 @@ def _executable(
               hal.return %x, %y, %z : index, index, index
             }}
             builtin.module {{
-              func.func @{_UNNAMED}() attributes {{translation_info = #iree_codegen.translation_info<
+              func.func @{_UNNAMED}() attributes {{{hint} translation_info = #iree_codegen.translation_info<
                   pipeline = #iree_codegen.no_pipeline workgroup_size = [{grid.threads}, 1, 1]>}} {{ return }}
             }}
           }}""")

@@ -75,7 +75,7 @@ def _attend(batch: Batch, backend: b.Backend) -> Any:
 
 
 def _grid(items: int, threads: int) -> b.Blocks:
-    return b.Blocks((min(items, _MOST_WORKGROUPS),), threads)
+    return b.Blocks((min(items, _MOST_WORKGROUPS),), threads, all_registers=True)
 
 
 def _merge(plan: Plan, dealer: Dealer, sweeps: int, partials: b.Buffer, result: b.Buffer) -> None:
