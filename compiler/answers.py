@@ -16,8 +16,7 @@ from quiree.runtime.dtypes import BF16, BOOL, F16, F32, FLOATS, I32, U32, HostAr
 from quiree.runtime.errors import ArgumentError, explaining
 from quiree.runtime.guards import GUARDS, indices_below
 from quiree.runtime.manifest import Signature
-from quiree.runtime.quantized import AffineWeight
-from quiree.runtime.trees import Record, Tensor
+from quiree.runtime.trees import Tensor
 
 # A check case repeats this many rows to fill a bucket. No tile size shares a factor with it.
 DISTINCT_ROWS = 17
@@ -73,7 +72,7 @@ def _draw_inputs(
     bounded = [guard for guard in signature.guards if guard.check == indices_below.__name__]
     for parameter in signature.parameters:
         for name, part in trees.records_and_tensors(parameter.tree, parameter.name):
-            if isinstance(part, Record) and part.kind == AffineWeight.__name__ and given[len(drawn)] is None:
+            if trees.is_affine(part) and given[len(drawn)] is None:
                 like = trees.build(part, lambda tensor: tensor)
                 shape = (*like.packed.shape[:-1], like.k)
                 drawn += draw.affine(shape, like.scales.dtype, like.bits, like.group_size).arrays()

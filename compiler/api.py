@@ -81,7 +81,7 @@ class Jitted:
                 for _, part in trees.records_and_tensors(
                     trees.describe(_with_arrays(value, "value")), "value"
                 )
-                if isinstance(part, trees.Record) and part.kind == AffineWeight.__name__
+                if trees.is_affine(part)
             }
         key = tuple(weights)
         if key not in self._putters:

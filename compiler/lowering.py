@@ -7,11 +7,10 @@ from quiree.compiler import stablehlo
 from quiree.compiler.fusion import fuse
 from quiree.compiler.linking import Linker
 from quiree.compiler.repairs import repair
-from quiree.compiler.selection import Selection, is_affine, packed_tensor, specs_of
+from quiree.compiler.selection import Selection, packed_tensor, specs_of
 from quiree.compiler.tracing import Program
 from quiree.runtime import trees
 from quiree.runtime.manifest import Choice, Packer, Signature
-from quiree.runtime.trees import Record
 from quiree.targets.variant import Variant
 
 # Receives the name of a stage's file, and what makes its text.
@@ -56,10 +55,12 @@ def _on_inputs(signature: Signature, variant: Variant) -> tuple[dict[int, int], 
         for _, part in trees.records_and_tensors(parameter.tree, parameter.name):
             first, count = input_of[-1] + 1 if input_of else 0, len(trees.tensors(part))
             inputs = (
-                [first] * count if variant.layout and is_affine(part) else list(range(first, first + count))
+                [first] * count
+                if variant.layout and trees.is_affine(part)
+                else list(range(first, first + count))
             )
             input_of += inputs
-            donated += inputs if parameter.donated and not is_affine(part) else []
+            donated += inputs if parameter.donated and not trees.is_affine(part) else []
     return {result: input_of[leaf] for result, leaf in signature.aliases.items()}, donated
 
 
@@ -71,7 +72,7 @@ def _add_packers(linker: Linker, programs: Mapping[str, Program], variant: Varia
         for program in programs.values()
         for parameter in program.signature.parameters
         for _, part in trees.records_and_tensors(parameter.tree, parameter.name)
-        if isinstance(part, Record) and is_affine(part)
+        if trees.is_affine(part)
     }
     packers = []
     for number, weight in enumerate(weights.values()):

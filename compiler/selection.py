@@ -11,7 +11,6 @@ from quiree.compiler.stablehlo import Editor, Use, is_dispatch, producer, replac
 from quiree.runtime import trees
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.manifest import Choice, Signature
-from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Record, Tensor
 from quiree.targets.variant import DeclinedError, Kernel, Layout, Site, Variant
 
@@ -22,10 +21,6 @@ _ELEMENTWISE = {
         "negate", "rsqrt", "select", "subtract", "tanh",
     )
 }  # fmt: skip
-
-
-def is_affine(tree: trees.Tree) -> bool:
-    return isinstance(tree, Record) and tree.kind == AffineWeight.__name__
 
 
 def specs_of(tree: trees.Tree) -> Any:
@@ -57,8 +52,7 @@ class Selection:
         for parameter in signature.parameters:
             for _, part in trees.records_and_tensors(parameter.tree, parameter.name):
                 leaves = [next(remaining) for _ in trees.tensors(part)]
-                if layout and is_affine(part):
-                    assert isinstance(part, Record)
+                if layout and trees.is_affine(part):
                     packed = editor.add_argument(packed_tensor(layout, part))
                     unpack = functools.partial(layout.unpack, like=specs_of(part))
                     new = editor.call(("unpack", trees.show(part)), unpack, [packed], first)
@@ -134,7 +128,7 @@ class Selection:
         values, operands, prepacked = iter(use.values), [], []
         for _, part in trees.records_and_tensors(use.call.operands, ""):
             leaves = [next(values) for _ in trees.tensors(part)]
-            if self._variant.layout and is_affine(part):
+            if self._variant.layout and trees.is_affine(part):
                 packed = self._packed.get(tuple(map(_outside_loops, leaves)))
                 prepacked.append(packed is not None)
                 leaves = leaves if packed is None else [packed]
@@ -150,7 +144,7 @@ class Selection:
         def operand(tree: trees.Tree) -> Any:
             if isinstance(tree, trees.Items):
                 return tuple(map(operand, tree.items))
-            if layout and isinstance(tree, Record) and is_affine(tree):
+            if layout and trees.is_affine(tree):
                 data = (
                     next(remaining) if next(comes_packed) else layout.pack(trees.unflatten(tree, remaining))
                 )

@@ -4,14 +4,14 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Any, Union
+from typing import Annotated, Any, TypeGuard, Union
 
 import msgspec
 
 from quiree.runtime.checks import check_dtype
 from quiree.runtime.dtypes import SHORT_NAMES, DType, parse_dtype
 from quiree.runtime.errors import ArgumentError
-from quiree.runtime.quantized import RECORDS, Format, Quantized
+from quiree.runtime.quantized import RECORDS, AffineWeight, Format, Quantized
 
 
 class Tensor(msgspec.Struct, frozen=True, tag="tensor"):
@@ -57,6 +57,10 @@ class Items(msgspec.Struct, frozen=True, tag="items"):
 
 
 Tree = Union[Tensor, Record, Items, None]  # noqa: UP007  The structs above refer to it by name.
+
+
+def is_affine(tree: Tree) -> TypeGuard[Record]:
+    return isinstance(tree, Record) and tree.kind == AffineWeight.__name__
 
 
 def _keys(mapping: dict[str, Any]) -> list[str]:
