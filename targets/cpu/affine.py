@@ -18,8 +18,19 @@ from quiree.targets.cpu.digits import FULL, INT8, Digits
 from quiree.targets.cpu.matmul import Form, Projection, Rows, Scratch, Tiling, matmul, unrolled
 from quiree.targets.cpu.panels import Blocks
 from quiree.targets.cpu.routing import OneMatrix
-from quiree.targets.tuning import tuned
+from quiree.targets.tuning import candidates, tuned
 from quiree.targets.variant import Site, kernel
+
+candidates(
+    "affine",
+    stream_rows=(1, 2, 3, 4, 6),
+    streams=(1, 2, 3, 4),
+    unroll=(1, 2, 4, 8),
+    block_rows=(2, 3, 4, 6, 8),
+    block_columns=(4, 8, 12, 16, 24, 32, 48, 64),
+    prefetch_bytes=(0, 1024, 2048, 4096),
+    per_core=(2, 8, 32),
+)
 
 
 def _codes(blocks: Blocks, weights: b.Buffer, start: b.Index, width: int) -> Iterator[b.Value]:
@@ -41,7 +52,16 @@ class AffineMatrix:
         self.array, self.n, self._lanes = weight.data, weight.n, variant.lanes
         self._blocks, bits = Blocks(weight, variant.lanes), max(weight.bits, widest)
         default = Tiling(3, 6, 4 * self._lanes) if variant.registers > 16 else Tiling(3, 4, 2 * self._lanes)
-        self.tiling = tuned(variant, "affine", default, rows=rows, bits=bits, activations=activations)
+        self.tiling = tuned(
+            variant,
+            "affine",
+            default,
+            fits=lambda tiling: tiling.block_columns / variant.lanes in (1, 2, 3, 4),
+            rows=rows,
+            k=weight.k,
+            bits=bits,
+            activations=activations,
+        )
         # Bytes need half the decoding, but two digits fill the registers that a tile needs for sums.
         usable = [dot for dot in variant.dots if bits <= dot.max_bits]
         wants_bytes = activations or rows <= self.tiling.stream_rows or not usable[-1].is_native

@@ -14,13 +14,17 @@ from quiree.targets.cpu import CpuVariant, cpu_variant
 from quiree.targets.cpu.dots import Step
 from quiree.targets.cpu.matmul import Form, LoadRow, Projection, Rows, Scratch, Spot, Tiling, matmul, unrolled
 from quiree.targets.cpu.routing import OneMatrix
-from quiree.targets.tuning import tuned
+from quiree.targets.tuning import candidates, tuned
 from quiree.targets.variant import Site, kernel
 
 # The vectors along K whose products are summed lane by lane before the lanes are added.
 _CHUNK_VECTORS = 64
 _STREAM_COLUMNS = 4
 _DECODED_BYTES = 24 << 10
+
+candidates(
+    "dense", stream_rows=(1, 2, 3, 4, 6), block_rows=(2, 3, 4, 6), unroll=(1, 2, 4, 8), per_core=(2, 8, 32)
+)
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,7 @@ class DenseMatrix:
         # A step that is two instructions takes one more register.
         few_registers = Tiling(2, 3 if self._arithmetic.sums == F32 else 2, _STREAM_COLUMNS)
         default = Tiling(4, 6, _STREAM_COLUMNS) if variant.registers > 16 else few_registers
-        self.tiling = tuned(variant, "dense", default, rows=rows, dtype=weight.dtype.name)
+        self.tiling = tuned(variant, "dense", default, rows=rows, k=self._k, dtype=weight.dtype.name)
         most = _DECODED_BYTES // (4 * self._lanes * _STREAM_COLUMNS)
         self._chunk = min(
             -(-blocks[2] // self._encoded.span) if blocks else _CHUNK_VECTORS, self._encoded.vectors, most

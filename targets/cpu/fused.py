@@ -34,6 +34,9 @@ def _matrices(site: Site, x: jax.Array, weights: Sequence[Any], activations: str
     ]
     if len({matrix.form for matrix in matrices}) > 1:
         raise DeclinedError("its weights differ in their kind or group size")
+    # They share prepared rows, which have room for the first one's blocks.
+    for matrix in matrices:
+        matrix.tiling = matrices[0].tiling
     return matrices
 
 
