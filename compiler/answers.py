@@ -32,9 +32,13 @@ def check_rows(buckets: Sequence[int]) -> int:
 
 
 def check_case(
-    function: Callable[..., Any], signature: Signature, examples: Sequence[Any], draw: Draw
+    function: Callable[..., Any],
+    signature: Signature,
+    examples: Sequence[Any],
+    draw: Draw,
+    keep_values: bool = False,
 ) -> tuple[list[HostArray], list[Answer]]:
-    """The leaves of some arguments, and the right results for them."""
+    """The leaves of some arguments, and the right results for them. They may keep the examples' values."""
     jitted = jax.jit(function)
 
     def run(leaves: Sequence[HostArray]) -> list[HostArray]:
@@ -45,6 +49,8 @@ def check_case(
 
     for unknown_range in _UNKNOWN_RANGES:
         inputs = _draw_inputs(signature, examples, draw, unknown_range)
+        for at, array in enumerate(_given_arrays(examples) if keep_values else ()):
+            inputs[at] = inputs[at] if array is None else to_host(array, "an argument")
         with explaining("JAX can't run the function on the CPU, for its check case"):
             plain = run(inputs)
         if not any(is_float(y.dtype) and y.size and np.isnan(y.astype(F32)).mean() > 0.25 for y in plain):
@@ -59,6 +65,12 @@ def check_case(
     return inputs, _answers(run, inputs, plain)
 
 
+def _given_arrays(examples: Sequence[Any]) -> list[Any]:
+    """Each leaf, or None where only its shape is known."""
+    arrays = [scalar_array(leaf, "an example") for leaf in trees.leaves(list(examples))]
+    return [array if hasattr(array, "__array__") else None for array in arrays]
+
+
 def _draw_inputs(
     signature: Signature, examples: Sequence[Any], draw: Draw, unknown_range: tuple[float, float]
 ) -> list[HostArray]:
@@ -67,8 +79,7 @@ def _draw_inputs(
     Only indices whose structure a guard insists on are kept as they were given.
     """
     drawn: list[HostArray] = []
-    arrays = [scalar_array(leaf, "an example") for leaf in trees.leaves(list(examples))]
-    given = [array if hasattr(array, "__array__") else None for array in arrays]
+    given = _given_arrays(examples)
     bounded = [guard for guard in signature.guards if guard.check == indices_below.__name__]
     for parameter in signature.parameters:
         for name, part in trees.records_and_tensors(parameter.tree, parameter.name):

@@ -51,6 +51,7 @@ def from_function(
     donate: int | Sequence[int] = (),
     buckets: Sequence[int] = (),
     rows: int | Sequence[int] = 0,
+    keep_values: bool = False,
 ) -> Source:
     name = function_name(function) if name is None else name
     if not isinstance(name, str) or not name or hasattr(Module, name):
@@ -65,9 +66,8 @@ def from_function(
             )
         named = dict(zip(parameter_names(function, len(examples)), examples, strict=True))
         program, draw = trace(name, function, named, donate=donate, buckets=sizes, rows=rows), Draw()
-        return Source(
-            name, program, case_of(*answers.check_case(function, program.signature, examples, draw), draw)
-        )
+        inputs, results = answers.check_case(function, program.signature, examples, draw, keep_values)
+        return Source(name, program, case_of(inputs, results, draw))
 
 
 def function_name(function: Callable[..., Any]) -> str:

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from quiree.runtime.devices import open_device
 from quiree.runtime.errors import TargetError
-from requirements import require
+from quiree.testing import require_device, target  # noqa: F401
 
 settings.register_profile(
     "quiree", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -46,17 +46,3 @@ def _after_test():
     if time.monotonic() - start > 1:
         gc.collect()
         _rest_lavapipe()
-
-
-def require_device(target):
-    try:
-        open_device(target)
-    except TargetError as error:
-        require(target, str(error))
-
-
-@pytest.fixture(scope="session", params=["cpu", "vulkan", "cuda"])
-def target(request):
-    """Each target in turn. One with no device here is skipped, with the reason."""
-    require_device(request.param)
-    return request.param

@@ -1,17 +1,14 @@
 """Compiles many cases into one module, since each run of IREE's compiler has a fixed cost."""
 
-import tempfile
-
 from quiree import DeviceArray
 from quiree.compiler import entries
 from quiree.compiler.api import load_programs
 from quiree.compiler.bundling import Compiled
 from quiree.compiler.tracing import trace
 from quiree.runtime import trees
-from quiree.runtime.bundle import Bundle
 from quiree.runtime.devices import open_device
-from quiree.runtime.parity import check_bundle
 from quiree.targets.catalog import first_that_runs, resolve
+from quiree.testing import assert_compiled_parity
 
 
 def op_sources(op, cases):
@@ -41,12 +38,8 @@ def computed_on_device(module, value):
 def assert_parity(sources, target, *, tuned=True):
     """`target` is a name or a variant. With `tuned`, no op may fall back on its portable form."""
     variants = resolve(target) if isinstance(target, str) else [target]
-    with tempfile.TemporaryDirectory() as folder:
-        bundle = Bundle(Compiled(sources, variants).save(folder))
-        report = check_bundle(bundle)
-    failures = [row for row in report.rows if row.status == "fail"]
-    assert not failures, "\n".join(map(str, failures[:10]))
+    report, manifest = assert_compiled_parity(Compiled(sources, variants))
     assert {row.entry for row in report.rows if row.status == "pass"} == {source.name for source in sources}
     if tuned:
-        choices = [item for build in bundle.manifest.builds for item in build.choices.items()]
+        choices = [item for build in manifest.builds for item in build.choices.items()]
         assert [(symbol, c.note) for symbol, chosen in choices for c in chosen if not c.kernels] == []
