@@ -9,6 +9,7 @@ from quiree.compiler import entries
 from quiree.compiler.building import build_all
 from quiree.compiler.bundling import Compiled
 from quiree.compiler.tracing import Program, parameter_names, trace
+from quiree.compiler.tuning_files import with_tuning
 from quiree.runtime import arguments, trees
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.bundle import IREE_VERSION
@@ -35,6 +36,7 @@ def compile(
     buckets: Sequence[int] = (),
     rows: Positions = 0,
     keep_ir: PathLike | None = None,
+    tuning: PathLike | None = None,
 ) -> Compiled:
     """Compiles a JAX function ahead of time, for arguments like `examples`: arrays or their shapes.
 
@@ -42,8 +44,9 @@ def compile(
     buckets: token counts to compile. With them, the entry takes any count. The function must treat
     the rows of the arguments at `rows` independently, and give each result that same first axis.
     keep_ir: a folder for the IR of every stage.
+    tuning: a file that `quiree tune` wrote.
     """
-    variants = resolve(targets)
+    variants = with_tuning(resolve(targets), tuning)
     source = entries.from_function(function, examples, name=name, donate=donate, buckets=buckets, rows=rows)
     return Compiled([source], variants, keep_ir=keep_ir)
 
@@ -51,10 +54,13 @@ def compile(
 class Jitted:
     """A function that compiles itself once for each structure and shape of its arguments."""
 
-    def __init__(self, function: Callable[..., Any], target: str, **options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], target: str, tuning: PathLike | None = None, **options: Any
+    ) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options, self._name = function, options, entries.function_name(function)
-        self._variant, self._device = first_that_runs(target)
+        variant, self._device = first_that_runs(target)
+        (self._variant,) = with_tuning([variant], tuning)
         self._entries: dict[Any, EntryPoint] = {}
         self._putters: dict[Any, Module] = {}
         self._compiling = threading.Lock()
@@ -118,12 +124,19 @@ def load_programs(programs: Sequence[Program], variant: Variant, device: Device)
     return module_on(device, manifest, built.build, built.files.__getitem__)
 
 
-def jit(function: Callable[..., Any], *, target: str = "cpu", donate: Positions = ()) -> Jitted:
+def jit(
+    function: Callable[..., Any],
+    *,
+    target: str = "cpu",
+    donate: Positions = (),
+    tuning: PathLike | None = None,
+) -> Jitted:
     """Compiles `function` for `target` at its first call with each shape, through a cache on disk.
 
     donate: the positions of arguments that the function may update in place.
+    tuning: a file that `quiree tune` wrote.
     """
-    return Jitted(function, target, donate=donate)
+    return Jitted(function, target, tuning, donate=donate)
 
 
 def _with_arrays(value: Any, name: str) -> Any:

@@ -14,11 +14,13 @@ from quiree.compiler import cache
 from quiree.compiler.exporting import export_programs
 from quiree.compiler.iree_compile import IreeFailedError, compile_mlir
 from quiree.compiler.lowering import Lowered, lower
+from quiree.compiler.submissions import one_at_a_time
 from quiree.compiler.tracing import Program
 from quiree.runtime.errors import ArgumentError, CompileError
 from quiree.runtime.manifest import Build, symbol_from
 from quiree.runtime.parity import Progress
 from quiree.targets.tpu import TpuVariant
+from quiree.targets.tuning import Table
 from quiree.targets.variant import Variant
 
 
@@ -47,10 +49,10 @@ def build_all(
         *(
             part
             for name, p in programs.items()
-            for part in (name, msgspec.json.encode(p.signature).decode(), *p.texts)
+            for part in (name, msgspec.json.encode(p.signature).decode(), _rows_text(p.tuning), *p.texts)
         ),
     )
-    keys = {variant.name: cache.key_of(content, variant.name, *variant.flags) for variant in variants}
+    keys = {v.name: cache.key_of(content, v.name, _rows_text(v.tuning), *v.flags) for v in variants}
     done: dict[str, Built] = {}
     pending: list[tuple[Variant, Lowered, Future[bytes]]] = []
     running: dict[tuple[str, ...], Future[bytes]] = {}
@@ -67,7 +69,7 @@ def build_all(
             _keep(stages, "3-linked.mlir", lowered.text.__str__)
             same_work = (lowered.text, *variant.flags)
             if same_work not in running:
-                running[same_work] = pool.submit(compile_mlir, lowered.text, variant.flags, stages)
+                running[same_work] = pool.submit(_compile, lowered.text, variant, stages)
             pending.append((variant, lowered, running[same_work]))
         for variant, lowered, future in pending:
             report(f"IREE for {variant.name}", len(variants) + len(done), 2 * len(variants))
@@ -82,6 +84,17 @@ def build_all(
             done[variant.name] = built
             cache.put(keys[variant.name], msgspec.msgpack.encode(done[variant.name]))
     return [done[variant.name] for variant in variants]
+
+
+def _compile(text: str, variant: Variant, stages: Path | None = None) -> bytes:
+    if variant.target != "vulkan":
+        return compile_mlir(text, variant.flags, stages)
+    scheduled = compile_mlir(text, [*variant.flags, "--compile-to=hal"], stages).decode()
+    return compile_mlir(one_at_a_time(scheduled), [*variant.flags, "--compile-from=hal"], stages)
+
+
+def _rows_text(table: Table | None) -> str:
+    return msgspec.json.encode(table and list(table.rows)).decode()
 
 
 def _keep(folder: Path | None, name: str, text: Any) -> None:
@@ -106,7 +119,7 @@ def _blame(programs: Mapping[str, Program], variant: Variant, error: IreeFailedE
     for half in (names[: len(names) // 2], names[len(names) // 2 :]) if len(names) > 1 else ():
         fewer = {name: programs[name] for name in half}
         try:
-            compile_mlir(lower(fewer, variant, lambda name, text: None).text, variant.flags)
+            _compile(lower(fewer, variant, lambda name, text: None).text, variant)
         except IreeFailedError as narrower:
             error.log.unlink()
             return _blame(fewer, variant, narrower)

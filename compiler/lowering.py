@@ -1,7 +1,7 @@
 """Turns programs into the MLIR that IREE compiles for one variant."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quiree.compiler import stablehlo
 from quiree.compiler.fusion import fuse
@@ -28,6 +28,7 @@ def lower(programs: Mapping[str, Program], variant: Variant, keep: KeepStage) ->
     linker, choices = Linker(variant), {}
     for name, program in programs.items():
         signature = program.signature
+        tuned = replace(variant, tuning=program.tuning) if program.tuning else variant
         aliases, donated = _on_inputs(signature, variant)
         for symbol, bucket, text in zip(
             signature.symbols(name), signature.buckets or (None,), program.texts, strict=True
@@ -35,11 +36,11 @@ def lower(programs: Mapping[str, Program], variant: Variant, keep: KeepStage) ->
             with stablehlo.editing(text) as editor:
                 keep(f"{symbol}.1-traced.mlir", editor.module.__str__)
                 fuse(editor)
-                selection = Selection(editor, variant, signature, bucket)
+                selection = Selection(editor, tuned, signature, bucket)
                 selection.choose()
                 editor.inline()
                 editor.drop_unused()
-                repair(editor, variant)
+                repair(editor, tuned)
                 keep(f"{symbol}.2-kernels.mlir", editor.module.__str__)
                 linker.add(editor, symbol, aliases, donated)
             choices[symbol] = tuple(dict.fromkeys(selection.choices))

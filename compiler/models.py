@@ -12,6 +12,7 @@ import numpy as np
 from quiree.compiler.bundling import Compiled, ModelParts
 from quiree.compiler.entries import Source, convert_parameter, parse_buckets
 from quiree.compiler.tracing import trace
+from quiree.compiler.tuning_files import with_tuning
 from quiree.ops.kv_cache import DEFAULT_PAGE_SIZE
 from quiree.ops.models.config import Config, read_config
 from quiree.ops.models.decoder import Decoder
@@ -62,7 +63,9 @@ class Options(msgspec.Struct, frozen=True):
     tokens: Any = None
 
 
-def compile_model(model: PathLike, *, targets: str | Iterable[str] = "cpu", **options: Any) -> Compiled:
+def compile_model(
+    model: PathLike, *, targets: str | Iterable[str] = "cpu", tuning: PathLike | None = None, **options: Any
+) -> Compiled:
     """Compiles the whole decoder in a folder, or with a Hugging Face id. `save` writes it for `load_model`.
 
     bits, group_size: quantize a dense checkpoint first.  kv: "int8", "fp8" or "int4" quantizes the cache.
@@ -70,7 +73,7 @@ def compile_model(model: PathLike, *, targets: str | Iterable[str] = "cpu", **op
     context: the most tokens of a sequence.  pages, page_size: the cache that all sequences share.
     sequences: the most in one call of the program.  tokens: the buckets.
     """
-    variants = resolve(targets)
+    variants = with_tuning(resolve(targets), tuning)
     sources, parts = from_model(model, options)
     return Compiled(sources, variants, model=parts)
 

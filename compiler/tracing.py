@@ -19,6 +19,7 @@ from quiree.runtime.errors import ArgumentError, explaining
 from quiree.runtime.guards import indices_below
 from quiree.runtime.manifest import Guard, Parameter, Signature
 from quiree.runtime.trees import Tensor
+from quiree.targets.tuning import Table
 
 MAX_BUCKETS = 32
 
@@ -31,6 +32,8 @@ class Program:
     texts: tuple[str, ...]
     # What errors call it.
     label: str = field(compare=False)
+    # In place of the variant's table, so that one module can hold several of the tuner's candidates.
+    tuning: Table | None = None
 
 
 def parameter_names(function: Callable[..., Any], count: int) -> list[str]:

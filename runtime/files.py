@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -20,16 +20,23 @@ def cache_folder(section: str) -> Path:
     return Path(os.environ.get("QUIREE_CACHE") or platformdirs.user_cache_dir("quiree"), section)
 
 
-def remember(path: Path, content: bytes) -> None:
-    """Writes a cache file whole or not at all. A cache that can't be written costs only time."""
+def write_whole(path: Path, content: bytes) -> None:
+    """Writes a file whole or not at all."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
+        final = path.resolve()
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".quiree-", dir=final.parent) as scratch:
+            draft = Path(scratch, final.name)
             draft.write_bytes(content)
-            draft.replace(path)
-    except OSError:
-        pass
+            draft.replace(final)
+    except OSError as error:
+        raise ArgumentError(f"can't write {path}: {error.strerror}") from None
+
+
+def remember(path: Path, content: bytes) -> None:
+    """A cache that can't be written costs only time."""
+    with suppress(ArgumentError):
+        write_whole(path, content)
 
 
 def recall(path: Path) -> bytes | None:

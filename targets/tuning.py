@@ -12,45 +12,100 @@ A kernel keeps its settings in a frozen `msgspec.Struct`. Its module declares, o
   every call: either the kernel adapts it, or `fits` refuses it, and then the row is passed over.
 - On the CPU, no value may change a bit of the result, since each bucket may get other settings.
 - The other keywords are facts about the call, by which rows are chosen: integers, booleans, strings or None.
+- Users' files hold these names and values, so keep each declared, and retire one through `fits`.
 - The tuner changes one setting at a time, in the order of the declaration, so put first what matters most.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any, TypeVar
 
 import msgspec
 
+from quiree.runtime.errors import ArgumentError, about, unknown_name
 from quiree.targets.variant import Variant
+
+FORMAT = 1
 
 _Settings = TypeVar("_Settings", bound=msgspec.Struct)
 
 Setting = int | bool | str
+Fact = Setting | None
 
 CANDIDATES: dict[str, dict[str, Sequence[Setting]]] = {}
 
 
 def candidates(kernel: str, /, **values: Sequence[Setting]) -> None:
     """Declares the values that each of `kernel`'s settings may take."""
-    assert CANDIDATES.setdefault(kernel, values) == values, f"two kernels are named {kernel}"
+    if CANDIDATES.setdefault(kernel, values) != values:
+        raise ValueError(f"two kernels are named {kernel}")
 
 
-class Row(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     """`where` lists facts about the call that must be equal, and `up_to` those that are bounded."""
 
     kernel: str
     variant: str
-    settings: dict[str, Any]
+    settings: dict[str, Setting]
+    # The device, and IREE's version.
     measured_on: str
-    where: dict[str, Any] = {}
+    where: dict[str, Fact] = {}
     up_to: dict[str, int] = {}
+
+    def suits(self, facts: Mapping[str, Any]) -> bool:
+        for name in (*self.where, *self.up_to):
+            if name not in facts:
+                raise unknown_name(f"fact about {self.kernel}", name, facts)
+            if name in self.up_to and not isinstance(facts[name], int):
+                raise ArgumentError(f"{name} is not a number, so it belongs in where, and not in up_to")
+        return all(facts[name] == value for name, value in self.where.items()) and all(
+            facts[name] <= bound for name, bound in self.up_to.items()
+        )
+
+
+class TuningFile(msgspec.Struct, frozen=True):
+    """A user's file, or a kernel package's `tuning.json`."""
+
+    format: int
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Question:
+    """One call of `tuned`, with the settings that it gave and the row that they came from."""
+
+    kernel: str
+    facts: dict[str, Any]
+    settings: msgspec.Struct
+    row: Row | None
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Rows that come before the shipped ones. With a list in `asked`, each call of `tuned` is noted there."""
+
+    rows: Sequence[Row]
+    # What errors call it.
+    name: str = "the tuning table"
+    asked: list[Question] | None = None
 
 
 @functools.cache
 def _rows(package: str) -> list[Row]:
     table = resources.files(f"quiree.targets.{package}") / "tuning.json"
-    return msgspec.json.decode(table.read_bytes(), type=list[Row]) if table.is_file() else []
+    return msgspec.json.decode(table.read_bytes(), type=TuningFile).rows if table.is_file() else []
+
+
+def _suitable_rows(variant: Variant, kernel: str, facts: Mapping[str, Any]) -> Iterator[Row]:
+    shipped = [Table(_rows(package), f"{package}/tuning.json") for package in variant.kernel_packages]
+    for table in filter(None, (variant.tuning, *shipped)):
+        with about(table.name):
+            rows = [
+                r for r in table.rows if (r.kernel, r.variant) == (kernel, variant.name) and r.suits(facts)
+            ]
+        yield from rows
 
 
 def tuned(
@@ -62,12 +117,11 @@ def tuned(
     **facts: Any,
 ) -> _Settings:
     """`default`, with the settings of the first row that suits the `facts` and that `fits`."""
-    for row in (row for package in variant.kernel_packages for row in _rows(package)):
-        if (
-            (row.kernel, row.variant) == (kernel, variant.name)
-            and all(facts[name] == value for name, value in row.where.items())
-            and all(facts[name] <= bound for name, bound in row.up_to.items())
-            and fits(settings := msgspec.structs.replace(default, **row.settings))
-        ):
-            return settings
-    return default
+    offers = (
+        (msgspec.structs.replace(default, **row.settings), row)
+        for row in _suitable_rows(variant, kernel, facts)
+    )
+    settings, row = next((offer for offer in offers if fits(offer[0])), (default, None))
+    if variant.tuning and variant.tuning.asked is not None:
+        variant.tuning.asked.append(Question(kernel, facts, settings, row))
+    return settings

@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import jax
 
@@ -13,6 +13,9 @@ from quiree.ops.op import Op
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
 from quiree.targets.builder import Backend, Buffer, Index, as_index, clamp
+
+if TYPE_CHECKING:
+    from quiree.targets.tuning import Table
 
 Kernel = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Kernel)
@@ -49,14 +52,18 @@ class Variant:
     # Packages under `quiree.targets`, in the order in which their kernels are asked.
     kernel_packages: tuple[str, ...]
     layout: Layout | None = None
+    tuning: "Table | None" = None
 
     @property
     def target(self) -> str:
         return self.name.partition(":")[0]
 
-    def kernels(self, op: str) -> list[Kernel]:
+    def import_kernels(self) -> None:
         for package in self.kernel_packages:
             _import_all(package)
+
+    def kernels(self, op: str) -> list[Kernel]:
+        self.import_kernels()
         return [_kernels[key] for package in self.kernel_packages if (key := (package, op)) in _kernels]
 
 

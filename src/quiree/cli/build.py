@@ -50,6 +50,7 @@ def compile(
     keep_ir: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Keep each stage's IR there.")
     ] = None,
+    tuning: Annotated[Path | None, typer.Option(metavar="FILE", help="A file from `quiree tune`.")] = None,
     json: Json = False,
 ) -> None:
     """Compile a bundle. The targets default to those that the source names, or else to cpu."""
@@ -66,11 +67,13 @@ def compile(
         # Importing JAX takes a second, and a deployment may not have it.
         from quiree.compiler.bundling import Compiled
         from quiree.compiler.sources import read_source
+        from quiree.compiler.tuning_files import read_table, with_table
         from quiree.targets.catalog import resolve
 
         variants = resolve(targets) if targets else None
+        table = read_table(tuning) if tuning else None
         job = read_source(source, _assignments(words), layers or [], progress)
-        variants = variants or resolve(job.targets or "cpu")
+        variants = with_table(variants or resolve(job.targets or "cpu"), table)
         Compiled(job.sources, variants, model=job.model, keep_ir=keep_ir, progress=progress).save(output)
     entries, names = [item.name for item in job.sources], [variant.name for variant in variants]
     if json:
