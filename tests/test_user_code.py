@@ -17,6 +17,7 @@ from harness import assert_parity
 from quiree.compiler import entries
 from quiree.compiler.iree_compile import compile_mlir
 from quiree.compiler.lowering import lower
+from quiree.compiler.submissions import one_at_a_time
 from quiree.compiler.windows import ALIGNMENT
 from quiree.runtime.dtypes import F32, FLOATS, I32
 from quiree.runtime.errors import CompileError
@@ -119,6 +120,19 @@ def test_scratch_has_a_known_size_across_submissions():
     (text,) = streams({"submissions": edges("memory")["submissions"]}, "vulkan").values()
     assert text.count("stream.cmd.execute") > 1
     assert int(re.search(r'iree.abi.transients.size.constant = "?(\d+)', text)[1]) > 0
+
+
+def test_vulkan_never_has_two_submissions_in_flight():
+    variant = variant_of("vulkan")
+    cases = {"loop": edges("indices")["slices_in_scan"], "straight": Case(jnp.negative, [(np.ones(8, F32),)])}
+    text = lower(traced(cases), variant, lambda name, text: None).text
+    scheduled = compile_mlir(text, [*variant.flags, "--compile-to=hal"]).decode()
+    loop, straight = (
+        "".join(kind[0] for kind in re.findall(r"hal\.(?:device|fence)\.(queue|await)", function))
+        for function in re.split(r"util\.func public @(?:loop|straight)\(", one_at_a_time(scheduled))[1:]
+    )
+    assert re.fullmatch("(qa+){5,}", loop)
+    assert straight == "qa"
 
 
 @pytest.mark.parametrize(

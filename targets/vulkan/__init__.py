@@ -23,7 +23,7 @@ VARIANTS = [
     Variant(
         name="vulkan",
         requires=("storageBuffer8BitAccess", "storageBuffer16BitAccess", "shaderInt8", "shaderFloat16"),
-        flags=(f"--iree-hal-target-device={_DEVICE}", _RECORD_EVERY_CALL),
+        flags=(f"--iree-hal-target-device=gpu={_DEVICE}", _RECORD_EVERY_CALL),
         backend="spirv",
         kernel_packages=("simt", "common"),
     )
