@@ -1,5 +1,6 @@
 """Compiles programs for several variants at once, through the cache."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -57,7 +58,9 @@ def build_all(
     pending: list[tuple[Variant, Lowered, Future[bytes]]] = []
     running: dict[tuple[str, ...], Future[bytes]] = {}
     report = progress or (lambda *step: None)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with contextlib.ExitStack() as stack:
+        pool = ThreadPoolExecutor(os.cpu_count())
+        stack.callback(pool.shutdown, cancel_futures=True)  # After a failure or Ctrl-C, start nothing more.
         for variant in variants:
             cached = None if keep_ir else cache.get(keys[variant.name])
             if cached is not None:
@@ -121,8 +124,6 @@ def _blame(programs: Mapping[str, Program], variant: Variant, error: IreeFailedE
         try:
             _compile(lower(fewer, variant, lambda name, text: None).text, variant)
         except IreeFailedError as narrower:
-            error.log.unlink()
             return _blame(fewer, variant, narrower)
-    return CompileError(
-        f"IREE can't compile {', '.join(programs[name].label for name in names)} for {variant.name}: {error}"
-    )
+    labels = ", ".join(programs[name].label for name in names)
+    return CompileError(f"IREE can't compile {labels} for {variant.name}: {error.with_log_file()}")

@@ -1,7 +1,6 @@
 """Parity of the ops' own cases: compiles them into a bundle, one module a variant, and checks that."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 
 from quiree.compiler import entries
@@ -10,6 +9,7 @@ from quiree.ops.op import OPS, Op, Parameters
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.devices import DRIVERS
 from quiree.runtime.errors import TargetError
+from quiree.runtime.outputs import scratch
 from quiree.runtime.parity import Progress, Report, Row, check_bundle, select
 from quiree.targets import tpu
 from quiree.targets.catalog import first_that_runs, resolve
@@ -42,8 +42,8 @@ def _check(
     for done, (name, (op, parameters)) in enumerate(cases.items()):
         progress(name, done, len(cases))
         sources.append(entries.from_op(op, parameters, name))
-    with tempfile.TemporaryDirectory() as folder:
-        bundle = Bundle(Compiled(sources, resolve(variants), progress=progress).save(folder))
+    with scratch() as folder:
+        bundle = Bundle(Compiled(sources, resolve(variants), progress=progress).save(folder / "bundle"))
         return check_bundle(bundle, named, progress=progress)
 
 

@@ -20,6 +20,7 @@ from quiree.runtime.compare import Answer
 from quiree.runtime.dtypes import F32, HostArray
 from quiree.runtime.errors import ArgumentError
 from quiree.runtime.files import PathLike
+from quiree.runtime.limits import MAX_ENTRIES
 from quiree.runtime.manifest import (
     FORMAT,
     Check,
@@ -36,8 +37,6 @@ from quiree.runtime.samples import Sample
 from quiree.runtime.tensor_files import write_tensors
 from quiree.runtime.tokenizer import TOKENIZER
 from quiree.targets.variant import Variant
-
-MAX_ENTRIES = 10_000
 
 
 @dataclass(frozen=True)

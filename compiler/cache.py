@@ -44,16 +44,19 @@ def put(key: str, content: bytes) -> None:
     folder = files.cache_folder("compiled")
     files.remember(folder / key, hashlib.sha256(content).digest() + content)
     if key.startswith("0"):  # Listing the folder on one write in 16 bounds it well enough.
-        _trim(folder)
+        with contextlib.suppress(OSError):
+            _trim(folder)
 
 
 def _trim(folder: Path) -> None:
     """Drops the oldest entries. Other processes may be doing the same."""
-    with contextlib.suppress(OSError):
-        total = 0
-        for stat, path in sorted(
-            ((path.stat(), path) for path in folder.iterdir()), key=lambda pair: -pair[0].st_mtime
-        ):
-            total += stat.st_size
-            if total > MAX_BYTES:
-                path.unlink(missing_ok=True)
+    found = []
+    for path in folder.glob("*"):
+        with contextlib.suppress(OSError):
+            found.append((path.stat(), path))
+    total = 0
+    for stat, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
+        total += stat.st_size
+        if total > MAX_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -16,8 +16,9 @@ from quiree.ops.op import OPS, Op, Parameters
 from quiree.runtime import trees
 from quiree.runtime.checks import check_positive
 from quiree.runtime.compare import Answer
-from quiree.runtime.dtypes import HostArray
+from quiree.runtime.dtypes import HostArray, usual_spelling
 from quiree.runtime.errors import ArgumentError, about, unknown_name
+from quiree.runtime.limits import MAX_BUCKETS, check_count
 from quiree.runtime.module import Module
 from quiree.runtime.samples import Sample
 
@@ -121,6 +122,7 @@ def parse_buckets(tokens: Any) -> list[int]:
     listed = parse_list(tokens)
     if not listed or tokens is inspect.Parameter.empty:
         raise ArgumentError("tokens is missing; give one count or several, such as tokens=1,16")
+    check_count("buckets", len(set(map(str, listed))), MAX_BUCKETS)
     return [check_positive("tokens", convert_parameter("tokens", count, int)) for count in listed]
 
 
@@ -138,8 +140,8 @@ def _typed(op: Op, values: Parameters) -> Parameters:
 
 
 def convert_parameter(name: str, value: Any, annotation: Any) -> Any:
-    if isinstance(value, str) and value.lower() == "none":
-        value = None
+    if isinstance(value, str):
+        value = None if usual_spelling(value) == "none" else usual_spelling(value)
     try:
         converted = msgspec.convert(value, annotation, strict=not isinstance(value, str))
     except msgspec.ValidationError as error:

@@ -1,5 +1,6 @@
 """Runs IREE's compiler in a process of its own, since it can crash."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -11,6 +12,7 @@ from iree.compiler.tools import binaries
 
 from quiree.compiler import cache
 from quiree.runtime.errors import CompileError
+from quiree.runtime.outputs import scratch
 
 _FLAGS = (
     "--iree-input-type=stablehlo",
@@ -24,11 +26,20 @@ _FLAGS = (
 
 
 class IreeFailedError(CompileError):
-    """`cause` is IREE's first complaint, and `log` holds its input and all that it printed."""
+    """Says IREE's first complaint. `log` has its input and all that it printed."""
 
-    def __init__(self, cause: str, log: Path) -> None:
-        super().__init__(f"{cause}. The full log is in {log}")
-        self.cause, self.log = cause, log
+    def __init__(self, cause: str, log: str) -> None:
+        super().__init__(cause)
+        self.log = log
+
+    def with_log_file(self) -> str:
+        """The message, for a user. Failures that no user is told of leave no file."""
+        try:
+            with tempfile.NamedTemporaryFile(prefix="quiree-", suffix=".log", delete=False) as file:
+                file.write(self.log.encode())
+        except OSError as error:
+            return f"{self}. The full log can't be kept: {error.strerror}"
+        return f"{self}. The full log is in {file.name}"
 
 
 def compile_mlir(text: str, flags: Sequence[str], stages: Path | None = None) -> bytes:
@@ -42,7 +53,7 @@ def compile_mlir(text: str, flags: Sequence[str], stages: Path | None = None) ->
                 f"--dump-compilation-phases-to={stages}",
                 f"--iree-hal-dump-executable-files-to={stages}",
             ]
-        finished = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+        finished = _run(command, text)
         if finished.returncode:
             raise _failure(command, text, finished)
         vmfb = finished.stdout
@@ -50,14 +61,21 @@ def compile_mlir(text: str, flags: Sequence[str], stages: Path | None = None) ->
     return vmfb
 
 
+def _run(command: list[str], text: str) -> "subprocess.CompletedProcess[bytes]":
+    try:
+        with scratch() as folder:  # Interrupted, IREE leaves its object files behind.
+            environment = os.environ | {"TMPDIR": str(folder)}
+            return subprocess.run(
+                command, input=text.encode(), capture_output=True, check=False, env=environment
+            )
+    except OSError as error:
+        raise CompileError(f"can't run IREE's compiler: {error}") from None
+
+
 def _failure(
     command: list[str], text: str, finished: "subprocess.CompletedProcess[bytes]"
 ) -> IreeFailedError:
     printed = finished.stderr.decode(errors="replace")
-    with tempfile.NamedTemporaryFile(
-        "w", encoding="utf-8", prefix="quiree-", suffix=".log", delete=False
-    ) as log:
-        log.write(f"$ {shlex.join(command)}\n\n{printed}\n// The input:\n{text}\n")
     complaint = re.search(r"error: (.*)", printed, re.IGNORECASE)
     cause = complaint[1][:200].rstrip(".: ") if complaint else f"it ended with status {finished.returncode}"
-    return IreeFailedError(cause, Path(log.name))
+    return IreeFailedError(cause, f"$ {shlex.join(command)}\n\n{printed}\n// The input:\n{text}\n")

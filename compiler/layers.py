@@ -17,6 +17,7 @@ from quiree.runtime.checkpoint import Checkpoint
 from quiree.runtime.compare import Answer
 from quiree.runtime.dtypes import HostArray, parse_dtype
 from quiree.runtime.errors import ArgumentError, about, unknown_name
+from quiree.runtime.limits import MAX_ENTRIES, check_count
 from quiree.runtime.parity import Progress
 from quiree.runtime.quantized import AffineWeight
 
@@ -39,6 +40,7 @@ def from_layers(
         convert_parameter("activations", given["activations"], str | None),
     )
     paths, sources = checkpoint.linears(*patterns), []
+    check_count("entries", len(paths), MAX_ENTRIES)
     programs: dict[str, Program] = {}
     for done, path in enumerate(paths):
         if progress:

@@ -1,9 +1,7 @@
 """A whole decoder as the entries of a bundle, with its check case and its tokenizer."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -24,12 +22,14 @@ from quiree.runtime.architecture import EMBEDDING, HEAD
 from quiree.runtime.checkpoint import Checkpoint, open_checkpoint
 from quiree.runtime.checks import check_choice, check_positive
 from quiree.runtime.compare import TIERS, nmse
-from quiree.runtime.dtypes import F32, FLOATS, I32, DType, HostArray, parse_dtype
+from quiree.runtime.dtypes import F16, F32, FLOATS, I32, DType, HostArray, parse_dtype
 from quiree.runtime.errors import ArgumentError, about, unknown_name
 from quiree.runtime.files import PathLike
+from quiree.runtime.limits import MAX_CONTEXT, MAX_SEQUENCES, check_count, check_size
 from quiree.runtime.manifest import ModelCheck, ModelInfo
 from quiree.runtime.mlx_config import DEFAULT_GROUP_SIZE
 from quiree.runtime.model_folders import CONFIG
+from quiree.runtime.outputs import scratch
 from quiree.runtime.parity import Progress
 from quiree.runtime.quantize import quantize_checkpoint
 from quiree.runtime.quantized import KV_FORMATS, AffineWeight, QuantizedKV
@@ -40,7 +40,6 @@ from quiree.targets.catalog import resolve
 DEFAULT_CONTEXT = 8192
 DEFAULT_CACHED_TOKENS = 16384
 DEFAULT_CHUNK = 256
-MAX_SEQUENCES = 4096
 
 # Enough to cross a page. Only the last ones' logits are stored, since a row of those is large.
 _CHECK_TOKENS = 40
@@ -130,6 +129,7 @@ def _read_options(parameters: Mapping[str, Any]) -> Options:
             check_positive(name, getattr(options, name))
     if options.sequences > MAX_SEQUENCES:
         raise ArgumentError(f"sequences is {options.sequences}; the limit is {MAX_SEQUENCES}")
+    check_count("tokens of context", options.context or 0, MAX_CONTEXT)
     if options.group_size is not None and options.bits is None:
         raise ArgumentError("group_size is for quantizing, so give bits too")
     return options
@@ -148,6 +148,11 @@ def _sizes(options: Options, config: Config) -> tuple[int, int, list[int]]:
     pages = options.pages or max(needed, min(options.sequences * needed, DEFAULT_CACHED_TOKENS // size))
     if pages < needed:
         raise ArgumentError(f"pages is {pages}; a context of {context} needs {needed} pages of {size} tokens")
+    # Now, in the cache's narrowest dtype, since reading or quantizing the weights can take minutes.
+    for tensor in trees.tensors(
+        _cache((pages * size, 2 * config.kv_heads, config.head_dim), F16, options.kv)
+    ):
+        check_size("a layer's cache", tensor)
     if options.tokens is None:
         return (
             context,
@@ -165,10 +170,10 @@ def _sizes(options: Options, config: Config) -> tuple[int, int, list[int]]:
 def _weights(
     model: PathLike, checkpoint: Checkpoint, config: Config, options: Options, progress: Progress | None
 ) -> Weights:
-    with tempfile.TemporaryDirectory(prefix="quiree-") as scratch:
+    with scratch() as folder:
         if options.bits is not None:
             group_size = DEFAULT_GROUP_SIZE if options.group_size is None else options.group_size
-            output = Path(scratch, "quantized")
+            output = folder / "quantized"
             quantize_checkpoint(
                 checkpoint.folder, output, bits=options.bits, group_size=group_size, progress=progress
             )

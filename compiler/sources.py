@@ -15,7 +15,8 @@ from quiree.compiler.user_files import from_file
 from quiree.ops.op import OPS
 from quiree.runtime import bundle, files
 from quiree.runtime.checkpoint import open_checkpoint
-from quiree.runtime.errors import ArgumentError, about, unknown_name
+from quiree.runtime.errors import ArgumentError, about, suggestion, unknown_name
+from quiree.runtime.limits import MAX_ENTRIES, check_count
 from quiree.runtime.parity import Progress
 
 _KINDS = ("op", "function", "model")
@@ -95,6 +96,7 @@ def _spec_file(path: Path, progress: Progress | None) -> Job:
             or not all(isinstance(t, dict) for t in tables.values())
         ):
             raise ArgumentError("expected a table [entries.NAME] for each entry")
+        check_count("entries", len(tables), MAX_ENTRIES)
         sources = []
         for done, (name, table) in enumerate(tables.items()):
             if progress:
@@ -106,8 +108,9 @@ def _spec_file(path: Path, progress: Progress | None) -> Job:
 def _spec_entry(folder: Path, name: str, table: dict[str, Any]) -> list[Source]:
     kinds = [kind for kind in _KINDS if kind in table]
     if len(kinds) != 1 or not isinstance(table[kinds[0]], str):
+        keys = ", ".join(key + ("" if kinds else suggestion(key, _KINDS)) for key in table)
         raise ArgumentError(
-            f"entry {name!r} has the keys {', '.join(table) or 'none'}; it needs op, function or model, "
+            f"entry {name!r} has the keys {keys or 'none'}; it needs op, function or model, "
             'as a string. A name with dots goes in quotes, as in [entries."a.b"]'
         )
     parameters = dict(table)

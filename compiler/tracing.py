@@ -10,18 +10,16 @@ import jax
 from quiree.compiler import stablehlo
 from quiree.compiler.one_device import refuse_sharding
 from quiree.compiler.stablehlo import Editor, Use, producer
-from quiree.ops.draw import check_size
 from quiree.runtime import trees
 from quiree.runtime.arguments import scalar_array
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.checks import check_positive
 from quiree.runtime.errors import ArgumentError, explaining
 from quiree.runtime.guards import indices_below
+from quiree.runtime.limits import MAX_BUCKETS, check_count, check_size
 from quiree.runtime.manifest import Guard, Parameter, Signature
 from quiree.runtime.trees import Tensor
 from quiree.targets.tuning import Table
-
-MAX_BUCKETS = 32
 
 
 @dataclass(frozen=True)
@@ -76,8 +74,7 @@ def trace(
 ) -> Program:
     """With `buckets`, the first axis of the arguments at `rows`, and of every result, counts tokens."""
     sizes = tuple(sorted({check_positive("a bucket", bucket) for bucket in buckets}))
-    if len(sizes) > MAX_BUCKETS:
-        raise ArgumentError(f"there are {len(sizes)} buckets; the limit is {MAX_BUCKETS}")
+    check_count("buckets", len(sizes), MAX_BUCKETS)
     donated = _positions("donate", donate, len(arguments))
     in_rows = _positions("rows", rows, len(arguments)) if sizes else set()
     if donated & in_rows:

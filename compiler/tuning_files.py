@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from quiree.runtime import files
+from quiree.runtime import files, outputs
 from quiree.runtime.errors import ArgumentError, about, converted, unknown_name
 from quiree.targets.catalog import VARIANTS
 from quiree.targets.tuning import CANDIDATES, FORMAT, Row, Table, TuningFile
@@ -111,4 +111,4 @@ def merge_into(path: Path, new: Iterable[Row]) -> None:
     with about(path):
         _check_count(rows)
     lines = ",".join(f"\n {msgspec.json.format(msgspec.json.encode(row), indent=0).decode()}" for row in rows)
-    files.write_whole(path, f'{{"format": {FORMAT}, "rows": [{lines}\n]}}\n'.encode())
+    outputs.write_whole(path, f'{{"format": {FORMAT}, "rows": [{lines}\n]}}\n'.encode())

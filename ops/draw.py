@@ -7,7 +7,7 @@ import numpy as np
 
 from quiree.runtime.checks import check_positive
 from quiree.runtime.dtypes import F32, FLOATS, SHORT_NAMES, U32, HostArray
-from quiree.runtime.errors import ArgumentError
+from quiree.runtime.limits import check_size
 from quiree.runtime.quantized import (
     KV_FORMATS,
     AffineWeight,
@@ -18,14 +18,6 @@ from quiree.runtime.quantized import (
 )
 from quiree.runtime.samples import Sample
 from quiree.runtime.trees import Tensor
-
-MAX_TENSOR_BYTES = 2**32 - 1
-
-
-def check_size(name: str, tensor: Tensor) -> None:
-    """Kernels index with 32 bits, and a Vulkan binding spans less than 4 GiB."""
-    if tensor.size >= 2**31 or tensor.nbytes > MAX_TENSOR_BYTES:
-        raise ArgumentError(f"{name} is {tensor}; a tensor must have under 2**31 elements and under 4 GiB")
 
 
 def in_every_dtype(*cases: dict[str, Any]) -> list[dict[str, Any]]:

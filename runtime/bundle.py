@@ -12,9 +12,10 @@ from typing import Any
 import msgspec
 from iree._runtime_libs import version as iree_version
 
-from quiree.runtime import files
+from quiree.runtime import files, outputs
 from quiree.runtime.errors import ArgumentError, BundleError
 from quiree.runtime.manifest import FORMAT, Manifest
+from quiree.runtime.manifest_checks import check_manifest
 from quiree.runtime.tensor_files import TensorFile
 
 IREE_VERSION: str = iree_version.VERSION.partition("rc")[0]
@@ -42,6 +43,38 @@ def _seal(fields: dict[str, Any]) -> str:
     return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()
 
 
+def _damaged(path: Path, cause: object) -> BundleError:
+    return BundleError(f"{path} is damaged ({cause}); {_REMEDY}")
+
+
+def _what_it_is(folder: Path) -> str:
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except FileNotFoundError:
+        return f"there is no such folder{files.nearest_path(folder)}"
+    except NotADirectoryError:
+        return f"it is {files.kind_of_file(folder)}, and a bundle is a folder that `quiree compile` wrote"
+    except (OSError, ValueError) as error:
+        return f"it can't be read: {getattr(error, 'strerror', error)}"
+    return f"its {MANIFEST} is not a file that can be read" if MANIFEST in names else f"it has no {MANIFEST}"
+
+
+def _read_manifest(path: Path) -> tuple[dict[str, Any], Manifest]:
+    try:
+        text = files.read_text(path)
+    except ArgumentError as error:
+        raise BundleError(f"{error}. If it is damaged, {_REMEDY}") from None
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, Any])
+        if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
+            raise BundleError(
+                f"{path} has format {fields['format']}, but this quiree reads up to {FORMAT}; upgrade it"
+            )
+        return fields, msgspec.convert(fields, Manifest, str_keys=True)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise _damaged(path, error) from None
+
+
 class Bundle:
     """An opened bundle. Each file is verified before its first use."""
 
@@ -50,25 +83,20 @@ class Bundle:
             raise ArgumentError(f"a bundle is named by its folder's path, not by {folder!r}")
         self.folder = Path(folder)
         path = self.folder / MANIFEST
-        if not path.is_file():
-            cause = f"it has no {MANIFEST}" if self.folder.is_dir() else "there is no such folder"
-            raise BundleError(f"{self.folder} is not a bundle: {cause}")
-        try:
-            fields = msgspec.json.decode(files.read_text(path), type=dict[str, Any])
-            if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
-                raise BundleError(
-                    f"{path} has format {fields['format']}, but this quiree reads up to {FORMAT}; upgrade it"
-                )
-            self.manifest = msgspec.convert(fields, Manifest, str_keys=True)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise BundleError(f"{path} is damaged ({error}); {_REMEDY}") from None
+        if not os.path.isfile(path):  # noqa: PTH113  Path's own raises where the folder can't be read.
+            raise BundleError(f"{self.folder} is not a bundle: {_what_it_is(self.folder)}")
+        fields, self.manifest = _read_manifest(path)
         if self.manifest.iree != IREE_VERSION and not to_rebuild:
             raise BundleError(
                 f"{path} was built for IREE {self.manifest.iree}, but this runtime has {IREE_VERSION}; "
                 f"rebuild it: {self.rebuild_command()}"
             )
         if fields.get("checksum") != _seal(fields):
-            raise BundleError(f"{path} is damaged (its checksum does not match); {_REMEDY}")
+            raise _damaged(path, "its checksum does not match")
+        try:
+            check_manifest(self.manifest)
+        except (ArgumentError, RecursionError) as error:
+            raise _damaged(path, error) from None
 
     def rebuild_command(self, target: str | None = None) -> str:
         return shlex.join(
@@ -104,7 +132,11 @@ class Bundle:
 
     def _compare(self, name: str, digest: str) -> None:
         if digest != self.manifest.files.get(name):
-            raise BundleError(f"{self.folder / name} is damaged (its checksum does not match); {_REMEDY}")
+            path = self.folder / name
+            with path.open("rb") as file:
+                if file.read(len(files.LFS_POINTER)) == files.LFS_POINTER:
+                    raise BundleError(f"{path} is {files.IN_LFS}")
+            raise _damaged(path, "its checksum does not match")
 
 
 def _is_only_a_bundle(folder: Path) -> bool:
@@ -117,13 +149,13 @@ def _is_only_a_bundle(folder: Path) -> bool:
 
 def check_destination(destination: files.PathLike) -> None:
     """Refuses now what `writing` would refuse after the work."""
-    files.check_replaceable(Path(destination), _is_only_a_bundle, _KIND)
+    outputs.check_replaceable(Path(destination), _is_only_a_bundle, _KIND)
 
 
 @contextmanager
 def writing(destination: files.PathLike, manifest: Manifest) -> Iterator[Path]:
     """Yields a folder for the bundle's files, then adds the manifest and moves the whole into place."""
-    with files.replacing(Path(destination), _is_only_a_bundle, _KIND) as folder:
+    with outputs.replacing(Path(destination), _is_only_a_bundle, _KIND) as folder:
         yield folder
         digests = {path.name: _digest(path) for path in sorted(folder.iterdir())}
         fields = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(manifest, files=digests)))

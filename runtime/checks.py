@@ -33,12 +33,18 @@ def check_dtype(name: str, array: Any, *allowed: DType) -> DType:
     return dtype
 
 
-def check_shape(name: str, array: Any, *expected: int | str, why: str = "") -> tuple[int, ...]:
-    """Returns the array's shape. A letter matches any positive size, and a first "..." any leading axes."""
+def check_static(name: str, array: Any) -> tuple[int, ...]:
+    """Returns the array's shape. IREE's symbolic shapes are not checked, and can give wrong answers."""
     check_array(name, array)
     shape = tuple(array.shape)
-    if not all(isinstance(size, int | np.integer) for size in shape):
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
         raise ArgumentError(f"{name} has the symbolic shape {shape}; give static sizes, or token buckets")
+    return shape
+
+
+def check_shape(name: str, array: Any, *expected: int | str, why: str = "") -> tuple[int, ...]:
+    """Returns the array's shape. A letter matches any positive size, and a first "..." any leading axes."""
+    shape = check_static(name, array)
     pattern = expected
     if expected[:1] == ("...",):
         pattern = ("any",) * (len(shape) - len(expected) + 1) + expected[1:]

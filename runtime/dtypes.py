@@ -1,5 +1,6 @@
 """Element types, by their usual names."""
 
+import re
 from typing import Any
 
 import ml_dtypes
@@ -33,14 +34,22 @@ SHORT_NAMES = {
 _SPELLINGS = (
     {dtype.name: dtype for dtype in SHORT_NAMES}
     | {name: dtype for dtype, name in SHORT_NAMES.items()}
-    | {"fp16": F16, "half": F16, "fp32": F32, "e4m3": FP8, "e4m3fn": FP8, "i8": I8, "i32": I32}
+    | {"fp16": F16, "half": F16, "fp32": F32}
+    | dict.fromkeys(("e4m3", "e4m3fn", "fp8_e4m3", "f8_e4m3", "f8e4m3fn"), FP8)
+    | {"i8": I8, "i16": I16, "i32": I32, "u8": U8, "u16": U16, "u32": U32}
 )
+
+
+def usual_spelling(text: str) -> str:
+    """A dtype's short name, from any of its spellings. Other names come back in lower case."""
+    name = re.sub(r"^(torch|jnp|np)\.", "", text.strip().lower())
+    return SHORT_NAMES[_SPELLINGS[name]] if name in _SPELLINGS else name
 
 
 def parse_dtype(dtype: object) -> DType:
     """Takes a name in any usual spelling, or a NumPy, JAX or PyTorch dtype."""
     name = getattr(dtype, "__name__", None) or str(dtype)
-    found = _SPELLINGS.get(name.lower().removeprefix("torch."))
+    found = _SPELLINGS.get(name if name in _SPELLINGS else usual_spelling(name))
     if found is None:
         raise unknown_name("dtype", name, SHORT_NAMES.values())
     return found

@@ -42,13 +42,18 @@ class CompileError(Error):
     """A program could not be compiled for a target."""
 
 
+def suggestion(name: object, valid: Iterable[str]) -> str:
+    """The nearest valid name in any case, to append to a message, or nothing."""
+    spellings = {choice.lower(): choice for choice in valid}
+    nearest = difflib.get_close_matches(str(name).lower(), spellings, n=1)
+    return f" (did you mean {spellings[nearest[0]]!r}?)" if nearest else ""
+
+
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> ArgumentError:
     """The error for a name that is not among `valid`, with the nearest one that is."""
     names = list(valid)
-    nearest = difflib.get_close_matches(str(name), names, n=1)
-    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
     listed = ", ".join(names[:24]) + (f" and {len(names) - 24} more" if len(names) > 24 else "")
-    return ArgumentError(f"unknown {kind} {name!r}{hint}; valid: {listed or 'none'}")
+    return ArgumentError(f"unknown {kind} {name!r}{suggestion(name, names)}; valid: {listed or 'none'}")
 
 
 def converted(content: object, kind: type[T]) -> T:

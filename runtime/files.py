@@ -1,36 +1,26 @@
-"""Reading users' files, and writing folders so that a failure leaves nothing half written."""
+"""Reading users' files, and the cache folder's."""
 
+import difflib
+import io
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 from quiree.runtime.errors import ArgumentError
+from quiree.runtime.outputs import write_whole
 
 MAX_TEXT_BYTES = 64 << 20
+
+LFS_POINTER = b"version https://git-lfs"
+IN_LFS = "a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
 
 PathLike = str | os.PathLike[str]
 
 
 def cache_folder(section: str) -> Path:
     return Path(os.environ.get("QUIREE_CACHE") or platformdirs.user_cache_dir("quiree"), section)
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Writes a file whole or not at all."""
-    try:
-        final = path.resolve()
-        final.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".quiree-", dir=final.parent) as scratch:
-            draft = Path(scratch, final.name)
-            draft.write_bytes(content)
-            draft.replace(final)
-    except OSError as error:
-        raise ArgumentError(f"can't write {path}: {error.strerror}") from None
 
 
 def remember(path: Path, content: bytes) -> None:
@@ -46,15 +36,38 @@ def recall(path: Path) -> bytes | None:
         return None
 
 
+def read_bytes(path: Path) -> bytes:
+    """A small file, or a pipe."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_TEXT_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"can't read {path}: {getattr(error, 'strerror', error)}") from None
+    if len(content) > MAX_TEXT_BYTES:
+        raise ArgumentError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    if content.startswith(LFS_POINTER):
+        raise ArgumentError(f"{path} is {IN_LFS}")
+    return content
+
+
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise ArgumentError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ArgumentError(f"can't read {path}: {error.strerror}") from None
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise ArgumentError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def kind_of_file(path: Path) -> str:
+    return "a GGUF model" if path.suffix.lower() == ".gguf" else "a file"
+
+
+def nearest_path(missing: Path) -> str:
+    """A hint to append to a message, or nothing."""
+    with suppress(OSError, ValueError):
+        beside = [path.name for path in missing.parent.iterdir() if path.name != missing.name]
+        for nearest in difflib.get_close_matches(missing.name, beside, n=1):
+            return f" (did you mean {missing.parent / nearest}?)"
+    return ""
 
 
 def member(folder: Path, name: str) -> Path:
@@ -62,41 +75,3 @@ def member(folder: Path, name: str) -> Path:
     if name in ("", ".", "..") or any(character in name for character in "/\\:\0"):
         raise ArgumentError(f"{name!r} is not the name of a file directly inside {folder}")
     return folder / name
-
-
-def check_replaceable(destination: Path, is_ours: Callable[[Path], bool], kind: str) -> None:
-    """`is_ours` says whether a folder holds an earlier output of this `kind`, and nothing else."""
-    if Path.cwd().is_relative_to(destination.resolve()):
-        raise ArgumentError(
-            f"{destination} holds the current folder, so it can't be replaced; choose another output"
-        )
-    if destination.exists() and not (
-        destination.is_dir() and (not any(destination.iterdir()) or is_ours(destination))
-    ):
-        raise ArgumentError(
-            f"{destination} exists and holds more than {kind}; move it or choose another output"
-        )
-
-
-@contextmanager
-def replacing(destination: Path, is_ours: Callable[[Path], bool], kind: str) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `destination` once the block has finished."""
-    try:
-        check_replaceable(destination, is_ours, kind)
-        final = destination.resolve()
-        final.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{final.name[:64]}-", dir=final.parent))
-        draft, earlier = scratch / "new", scratch / "earlier"
-        try:
-            draft.mkdir()
-            yield draft
-            check_replaceable(destination, is_ours, kind)
-            if final.exists():
-                final.rename(earlier)
-            draft.rename(final)
-        finally:
-            if earlier.exists() and not final.exists():
-                earlier.rename(final)
-            shutil.rmtree(scratch, ignore_errors=True)
-    except OSError as error:
-        raise ArgumentError(f"can't write {destination}: {error.strerror or error}") from None

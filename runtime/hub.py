@@ -1,6 +1,5 @@
 """From the name that a user gives a model to a folder, by way of the Hugging Face Hub if need be."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterator
@@ -8,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from quiree.runtime.errors import ArgumentError, Error, about, needs_extra
-from quiree.runtime.files import PathLike
+from quiree.runtime.files import PathLike, kind_of_file, nearest_path
 from quiree.runtime.mlx_config import parse_quantization
-from quiree.runtime.model_folders import COMPANIONS, CONFIG, INDEX, check_listing, list_folder, read_json
+from quiree.runtime.model_folders import COMPANIONS, CONFIG, INDEX, check_listing, read_json
 
 _HUB_PREFIX = "hf://"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -32,7 +31,7 @@ def find_model(model: PathLike) -> Path:
     except (OSError, RuntimeError) as error:
         raise ArgumentError(f"can't read {name}: {getattr(error, 'strerror', error)}") from None
     if exists:
-        kind = "a GGUF model" if path.suffix.lower() == ".gguf" else "a file"
+        kind = kind_of_file(path)
         raise ArgumentError(f"{name} is {kind}; expected a folder with {CONFIG} and safetensors files")
     if _HUB_ID.fullmatch(name) and not parent_exists:
         return _download(name)
@@ -40,10 +39,7 @@ def find_model(model: PathLike) -> Path:
 
 
 def _hints(name: str, path: Path) -> str:
-    hints = ""
-    with suppress(ArgumentError):
-        for nearest in difflib.get_close_matches(path.name, list_folder(path.parent), n=1):
-            hints += f" (did you mean {path.parent / nearest}?)"
+    hints = nearest_path(path)
     if _HUB_ID.fullmatch(name):
         hints += f"; for the Hugging Face model of that name, write {_HUB_PREFIX}{name}"
     elif "/" not in name:

@@ -16,10 +16,10 @@ from quiree.runtime.checkpoint_writer import ShardWriter, is_written_checkpoint,
 from quiree.runtime.checks import check_choice, check_dtype, check_shape
 from quiree.runtime.dtypes import F32, FLOATS, U8, U32, HostArray
 from quiree.runtime.errors import ArgumentError, about
-from quiree.runtime.files import PathLike, check_replaceable, read_text, replacing
+from quiree.runtime.files import PathLike, read_bytes, read_text
 from quiree.runtime.model_folders import COMPANIONS, CONFIG, list_folder
+from quiree.runtime.outputs import check_replaceable, replacing
 from quiree.runtime.quantized import BITS, GROUP_SIZES, AffineWeight, check_affine_format
-from quiree.runtime.tensor_files import LFS_POINTER
 
 _BLOCK_ELEMENTS = 1 << 17  # A block's f32 copy stays in the L2 cache.
 _SMALLEST_STEP = np.float32(1e-7)
@@ -131,11 +131,10 @@ def quantize_checkpoint(
     check_choice("group_size", group_size, GROUP_SIZES)
     default = {"bits": int(bits), "group_size": int(group_size)}
     destination = Path(os.path.expanduser(output))  # noqa: PTH111  Path's own raises on an unknown user.
-    with suppress(OSError):  # This spares a download; `replacing` reports a folder that can't be reached.
+    with suppress(OSError):
         if isinstance(model, str | os.PathLike) and Path(model).exists() and destination.samefile(model):
             raise ArgumentError(f"the output {destination} is the model itself; choose another output")
-    with suppress(OSError):
-        check_replaceable(destination, is_written_checkpoint, _OUTPUT_KIND)
+    check_replaceable(destination, is_written_checkpoint, _OUTPUT_KIND)  # Before any download.
 
     source = open_checkpoint(model)
     with about(os.fspath(model)):
@@ -208,13 +207,5 @@ def _convert(source: Checkpoint, name: str, formats: dict[str, dict[str, int]]) 
 
 def _read_companions(folder: Path) -> dict[str, bytes]:
     """Text loses any byte-order mark, on which tokenizer libraries fail."""
-    contents = {}
-    for name in sorted(set(COMPANIONS).intersection(list_folder(folder))):
-        path = folder / name
-        try:
-            contents[name] = path.read_bytes() if path.suffix == ".model" else read_text(path).encode()
-        except OSError as error:
-            raise ArgumentError(f"can't read {path}: {error.strerror}") from None
-        if contents[name].startswith(LFS_POINTER):
-            raise ArgumentError(f"{path} is a Git LFS pointer; run `git lfs pull` in its repository")
-    return contents
+    paths = [folder / name for name in sorted(set(COMPANIONS).intersection(list_folder(folder)))]
+    return {p.name: read_bytes(p) if p.suffix == ".model" else read_text(p).encode() for p in paths}

@@ -22,10 +22,9 @@ from quiree.runtime import dtypes
 from quiree.runtime.checks import check_dtype
 from quiree.runtime.dtypes import HostArray
 from quiree.runtime.errors import ArgumentError, about, unknown_name
-from quiree.runtime.files import PathLike
+from quiree.runtime.files import IN_LFS, LFS_POINTER, PathLike
 from quiree.runtime.trees import Tensor
 
-LFS_POINTER = b"version https://git-lfs"
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _MAX_AXES = 64  # NumPy's.
 _LENGTH_BYTES = 8
@@ -36,7 +35,7 @@ _DTYPES = {
     "U8": dtypes.U8, "U16": dtypes.U16, "U32": dtypes.U32,
 }  # fmt: skip
 _OTHER_FORMATS = {
-    LFS_POINTER: "a Git LFS pointer, not the weights; run `git lfs pull` in its repository",
+    LFS_POINTER: IN_LFS,
     b"GGUF": "a GGUF file, not a safetensors file",
     b"PK\x03\x04": "a zip archive, such as a PyTorch pickle, not a safetensors file",
 }
@@ -160,7 +159,7 @@ def write_tensors(
 ) -> None:
     """The same tensors and metadata, in any order, give the same bytes.
 
-    Raises OSError if the file can't be written, which `files.replacing` reports under the folder's name.
+    Raises OSError if the file can't be written, which `outputs.replacing` reports with the folder's name.
     """
     path = Path(path)
     if _METADATA in tensors:

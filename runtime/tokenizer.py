@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -37,8 +38,13 @@ class _Templates(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
+def _is_listed(path: Path) -> bool:
+    """A link whose target is gone, as in a pruned Hugging Face cache, must not pass for an absent file."""
+    return os.path.lexists(path)
+
+
 def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return read_json(path) if _is_listed(path) else {}
 
 
 def read_end_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
@@ -54,14 +60,16 @@ def read_end_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
 def read_tokenizer(folder: Path) -> tuple[dict[str, bytes], ChatTemplate | None]:
     """The files for a bundle to carry, and the chat template. A model may have neither."""
     files = {}
-    if (folder / TOKENIZER).exists():
-        read_json(folder / TOKENIZER)  # A Git LFS pointer is refused now, and not at the first prompt.
+    if _is_listed(folder / TOKENIZER):
+        read_json(
+            folder / TOKENIZER
+        )  # A file that was cut short is refused now, and not at the first prompt.
         files[TOKENIZER] = read_text(folder / TOKENIZER).encode()
     settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
         folder / "tokenizer_config.json"
     )
     settings |= _optional_json(folder / "chat_template.json")
-    if (folder / "chat_template.jinja").exists():
+    if _is_listed(folder / "chat_template.jinja"):
         settings["chat_template"] = read_text(folder / "chat_template.jinja")
     with about(folder):
         source = converted(settings, _Templates).chat_template

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeGuard, Union
 
 import msgspec
 
-from quiree.runtime.checks import check_dtype
+from quiree.runtime.checks import check_dtype, check_static
 from quiree.runtime.dtypes import SHORT_NAMES, DType, parse_dtype
 from quiree.runtime.errors import ArgumentError
 from quiree.runtime.quantized import RECORDS, AffineWeight, Format, Quantized
@@ -97,7 +97,8 @@ def describe(value: Any, name: str = "value") -> Tree:
         return None
     parts = children(value, name)
     if parts is None:
-        return Tensor.of(getattr(value, "shape", ()), check_dtype(name, value, *SHORT_NAMES))
+        dtype = check_dtype(name, value, *SHORT_NAMES)
+        return Tensor.of(check_static(name, value), dtype)
     items = tuple(describe(part, part_name) for part_name, part in parts)
     if isinstance(value, Quantized):
         kind = next(kind for kind, record in RECORDS.items() if isinstance(value, record))

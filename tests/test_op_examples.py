@@ -9,10 +9,10 @@ import pytest
 
 import quiree
 from quiree import ops
-from quiree.ops.draw import check_size
 from quiree.ops.op import OPS
 from quiree.runtime import trees
 from quiree.runtime.compare import Answer, AnyOf, compare
+from quiree.runtime.limits import check_size
 from spec_examples import EXAMPLES, QUICK_COMPILE, TOO_LARGE
 
 

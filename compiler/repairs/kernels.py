@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from quiree.ops.draw import check_size
 from quiree.runtime.dtypes import BOOL, U8, U32
+from quiree.runtime.limits import check_size
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.builder.emit import on_cpu

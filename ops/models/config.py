@@ -10,9 +10,8 @@ from quiree.ops.models.rotary import Real, Rotary, read_rotary
 from quiree.runtime.architecture import MODEL_TYPES
 from quiree.runtime.checks import check_choice
 from quiree.runtime.errors import ArgumentError, converted
+from quiree.runtime.limits import MAX_LAYERS
 from quiree.runtime.manifest import Count
-
-MAX_LAYERS = 1024
 
 # Options of related models, each with the values that leave this decoder as it is.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
