@@ -72,7 +72,7 @@ class Compiled:
                 raise ArgumentError(f"two entries are named {source.name!r}; give each its own name")
             bound = tuple(tuple(leaves) for leaves in source.weights)
             check = self._check(source.case) if source.case else None
-            self._entries[source.name] = Entry(self._program_name(source), check, bound)
+            self._entries[source.name] = Entry(self._program_name(source), check, bound, source.origin)
             for leaves in source.weights:
                 self._weights.update(leaves)
         stages = None if keep_ir is None else Path(keep_ir)
@@ -107,7 +107,7 @@ class Compiled:
         outputs = zip(values, case.answers, strict=True)
         return Check(
             inputs,
-            tuple(Expected(self._store(array), answer.tier, answer.may_differ) for array, answer in outputs),
+            tuple(Expected(self._store(array), a.tier, a.may_differ, a.every) for array, a in outputs),
         )
 
     def _store(self, array: HostArray) -> str:
@@ -163,7 +163,9 @@ def sources_in(old: bundle.Bundle) -> list[Source]:
         signature = manifest.programs[entry.program]
         case = _case_in(old, entry.check, signature) if entry.check else None
         weights = [{leaf: read(leaf) for leaf in leaves} for leaves in entry.bound if read]
-        sources.append(Source(name, Program(signature, texts[entry.program], name), case, weights))
+        sources.append(
+            Source(name, Program(signature, texts[entry.program], name), case, weights, entry.origin)
+        )
     return sources
 
 
@@ -171,7 +173,9 @@ def _case_in(old: bundle.Bundle, check: Check, signature: Signature) -> Case:
     inputs = [given if isinstance(given, Sample) else old.checks.read(given.name) for given in check.inputs]
     outputs = zip(check.outputs, trees.tensors(signature.result), strict=True)
     answers = [
-        Answer(old.checks.read(expected.name), tensor.dtype, expected.tier, expected.may_differ)
+        Answer(
+            old.checks.read(expected.name), tensor.dtype, expected.tier, expected.may_differ, expected.every
+        )
         for expected, tensor in outputs
     ]
     return Case(inputs, answers)

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from quiree.compiler import answers
+from quiree.compiler.origins import origin_of
 from quiree.compiler.tracing import Program, parameter_names, trace
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS, Op, Parameters
@@ -19,6 +20,7 @@ from quiree.runtime.compare import Answer
 from quiree.runtime.dtypes import HostArray, usual_spelling
 from quiree.runtime.errors import ArgumentError, about, unknown_name
 from quiree.runtime.limits import MAX_BUCKETS, check_count
+from quiree.runtime.manifest import Origin
 from quiree.runtime.module import Module
 from quiree.runtime.samples import Sample
 
@@ -38,6 +40,7 @@ class Source:
     # A model's entries have none of their own.
     case: Case | None
     weights: Sequence[Mapping[str, HostArray]] = field(default_factory=tuple)
+    origin: Origin | None = None
 
 
 def case_of(inputs: Sequence[HostArray], results: Sequence[Answer], draw: Draw) -> Case:
@@ -108,7 +111,7 @@ def from_op(op: Op, given: Parameters, name: str | None = None) -> Source:
         case = case_of(
             trees.leaves(list(example.arrays.values())), [Answer.of(r, t.dtype) for r, t in results], draw
         )
-        return Source(name or op.name, program, case)
+        return Source(name or op.name, program, case, origin=origin_of(op, example, program.signature))
 
 
 def parse_list(value: Any) -> list[Any]:

@@ -12,10 +12,12 @@ from quiree.ops.dense import times_transposed
 from quiree.ops.draw import Draw
 from quiree.ops.op import Example, Guard, Op, index_operand
 from quiree.ops.sharding import Axis, check_spec, sharded_linear
+from quiree.ops.work import bytes_of, product_work
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import indices_below
+from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import BITS, GROUP_SIZES, AffineWeight
 
 _REFERENCE_ROWS = 256
@@ -127,6 +129,12 @@ def _reference(
     return np.concatenate([inputs @ reference_rows(weight, (*bank, rows)).T for rows in blocks], axis=-1)
 
 
+def _work(x: Any, weight: AffineWeight, matrix_index: Any = 0, *, activations: str | None = None) -> Work:
+    return product_work(
+        bytes_of(x) + bytes_of(weight) // weight.matrices, x, [weight], x.shape[0], activations
+    )
+
+
 def _example(
     draw: Draw,
     *,
@@ -152,6 +160,7 @@ def _example(
 
 AFFINE_LINEAR = Op(
     function=affine_linear,
+    work=_work,
     definition=_definition,
     reference=_reference,
     example=_example,

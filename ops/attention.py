@@ -15,10 +15,12 @@ from quiree.ops.norms import round_to
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.options import check_indices, count_option, real_option, scalar_operand
 from quiree.ops.sharding import Axis, check_spec, on_shards
+from quiree.ops.work import bytes_of, keys_seen, part_of
 from quiree.runtime.checks import check_dtype, check_positive, check_shape
-from quiree.runtime.dtypes import FLOATS, FP8, I8, HostArray, is_float, parse_dtype
+from quiree.runtime.dtypes import FLOATS, FP8, I8, SHORT_NAMES, HostArray, is_float, parse_dtype
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import Limits, count_within, not_negative, paged_sequences
+from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import QuantizedKV
 
 _REFERENCE_QUERIES = 64
@@ -317,6 +319,34 @@ def _paged_reference(
     return result
 
 
+def _flash_work(
+    q: Any,
+    k: Any,
+    v: Any,
+    pos_offset: Any,
+    kv_len: Any,
+    *,
+    causal: bool,
+    sliding_window: int | None,
+    **options: Any,
+) -> Work:
+    ends = np.minimum(np.arange(q.shape[2]) + (int(pos_offset) + 1 if causal else int(kv_len)), int(kv_len))
+    pairs, keys = keys_seen(ends, sliding_window if causal else None)
+    flops = 4 * pairs * (q.size // q.shape[2])
+    return Work(bytes_of(q) + bytes_of(k, v) // k.shape[2] * keys, flops, SHORT_NAMES[q.dtype])
+
+
+def _paged_work(
+    q: Any, kv_pages: Any, kv_lens: Any, page_indices: Any, cu_q_lens: Any, num_seqs: Any, **options: Any
+) -> Work:
+    pairs, keys = 0, 0
+    for kv_len, q_len in zip(kv_lens.tolist(), np.diff(cu_q_lens[: num_seqs[0] + 1]).tolist(), strict=False):
+        own_pairs, own_keys = keys_seen(np.arange(kv_len - q_len, kv_len) + 1, options.get("sliding_window"))
+        pairs, keys = pairs + own_pairs, keys + own_keys
+    read = part_of(q, cu_q_lens[num_seqs[0]]) + part_of(kv_pages, keys) // kv_pages.shape[1]
+    return Work(read, 4 * pairs * (q.size // q.shape[0]), SHORT_NAMES[q.dtype])
+
+
 def _with_nan(array: Any, unused: Any) -> Any:
     """A copy with NaN at `unused`. What is not an array of floats stays as it is."""
     if array is None or not is_float(array.dtype):
@@ -444,6 +474,7 @@ _PADDED = {"heads": 6, "kv_heads": 2, "capacity": 90, "nan_padding": True}
 
 FLASH_ATTENTION = Op(
     function=flash_attention,
+    work=_flash_work,
     definition=_flash_definition,
     reference=_flash_reference,
     example=_flash_example,
@@ -471,6 +502,7 @@ _LARGE |= {"heads": 32, "kv_heads": 8, "head_dim": 128, "sm_scale": 1.0}
 
 RAGGED_PAGED_ATTENTION = Op(
     function=ragged_paged_attention,
+    work=_paged_work,
     first_operand_has_rows=True,
     definition=_paged_definition,
     reference=_paged_reference,

@@ -9,9 +9,11 @@ import numpy as np
 from quiree.ops.draw import Draw
 from quiree.ops.op import Example, Op
 from quiree.ops.sharding import Axis, check_spec, sharded_linear
+from quiree.ops.work import bytes_of, product_work
 from quiree.runtime.checks import check_dtype, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import about
+from quiree.runtime.manifest import Work
 
 
 def linear(x: Any, weight: Any, *, mesh: Any = None, weight_pspec: Any = None) -> jax.Array:
@@ -42,6 +44,10 @@ def _reference(x: HostArray, weight: HostArray) -> HostArray:
     return x.astype(np.float64) @ weight.astype(np.float64).T
 
 
+def _work(x: Any, weight: Any) -> Work:
+    return product_work(bytes_of(x, weight), x, [weight], x.shape[0])
+
+
 def _example(
     draw: Draw, *, tokens: int = 1, k: int, n: int, dtype: str = "bf16", outliers: bool = False
 ) -> Example:
@@ -50,6 +56,7 @@ def _example(
 
 LINEAR = Op(
     function=linear,
+    work=_work,
     definition=_definition,
     reference=_reference,
     example=_example,

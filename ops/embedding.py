@@ -10,10 +10,12 @@ from quiree.ops.affine import check_affine_weight, dequantize, reference_rows
 from quiree.ops.draw import Draw, in_every_dtype
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.options import check_indices, dtype_option
+from quiree.ops.work import bytes_of, part_of
 from quiree.runtime.checks import check_dtype, check_positive, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray, parse_dtype
 from quiree.runtime.errors import about
 from quiree.runtime.guards import indices_below
+from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import BITS, AffineWeight
 
 
@@ -60,6 +62,10 @@ def _reference(table: Any, ids: HostArray, *, dtype: object = None) -> HostArray
     return rows if dtype is None or parse_dtype(dtype) == rows.dtype else rows.astype(np.float64)
 
 
+def _work(table: Any, ids: HostArray, **options: Any) -> Work:
+    return Work(bytes_of(ids) + part_of(table, len(np.unique(ids))))
+
+
 def _example(
     draw: Draw,
     *,
@@ -80,6 +86,7 @@ def _example(
 
 EMBEDDING_LOOKUP = Op(
     function=embedding_lookup,
+    work=_work,
     definition=_definition,
     reference=_reference,
     example=_example,

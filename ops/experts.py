@@ -11,10 +11,12 @@ from quiree.ops.draw import Draw
 from quiree.ops.elementwise import reference_silu
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.options import check_indices
+from quiree.ops.work import bytes_of, part_of, product_work
 from quiree.runtime.checks import check_array, check_choice, check_dtype, check_shape
 from quiree.runtime.dtypes import F32, FLOATS, HostArray
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import indices_below
+from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import BITS, AffineWeight
 
 ACTIVATIONS = ("silu", "gelu_tanh")
@@ -158,6 +160,14 @@ def _reduce_reference(h: HostArray, down: AffineWeight, experts: HostArray, rout
     return np.asarray(np.einsum("tj,tjn->tn", routes.astype(np.float64), _gather_reference(h, down, experts)))
 
 
+def _work(x: Any, *operands: Any, **options: Any) -> Work:
+    """Only the experts that some token chose are read."""
+    banks = [operand for operand in operands if isinstance(operand, AffineWeight)]
+    experts, *routes = operands[len(banks) :]
+    read = bytes_of(x, experts, routes) + sum(part_of(bank, len(np.unique(experts))) for bank in banks)
+    return product_work(read, x, banks, experts.size)
+
+
 def _selection(draw: Draw, tokens: int, experts: int, top_k: int) -> HostArray:
     """Different experts for each token's choices, as a router picks them, until there are no more."""
     return draw.shuffled(tokens, experts).take(np.arange(top_k), axis=1, mode="wrap")
@@ -226,6 +236,7 @@ _MANY_TOKENS = {"tokens": 11, "k": 128, "n": 21, "experts": 4, "top_k": 2}
 
 GATHER_QMM = Op(
     function=gather_qmm,
+    work=_work,
     definition=_gather_definition,
     reference=_gather_reference,
     example=_gather_example,
@@ -241,6 +252,7 @@ GATHER_QMM = Op(
 
 EXPERT_GATE = Op(
     function=expert_gate,
+    work=_work,
     definition=_gate_definition,
     reference=_gate_reference,
     example=_gate_example,
@@ -256,6 +268,7 @@ EXPERT_GATE = Op(
 
 EXPERT_REDUCE = Op(
     function=expert_reduce,
+    work=_work,
     definition=_reduce_definition,
     reference=_reduce_reference,
     example=_reduce_example,

@@ -17,9 +17,11 @@ from quiree.ops.draw import Draw, in_every_dtype
 from quiree.ops.experts import ACTIVATIONS, activate, reference_activation
 from quiree.ops.norms import DEFAULT_EPS, check_norm, reference_norm, rms_norm
 from quiree.ops.op import Example, Op
+from quiree.ops.work import bytes_of, product_work
 from quiree.runtime.checks import check_choice, check_dtype, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import ArgumentError, about
+from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import AffineWeight
 
 MAX_PROJECTIONS = 3
@@ -223,6 +225,18 @@ def _residual_reference(
     return _reference_product(x, weight, activations, bias) + residual.astype(np.float64)
 
 
+def _qkv_work(x: Any, norm: Any, weights: Any, *biases: Any, activations: str | None, **options: Any) -> Work:
+    return product_work(bytes_of(x, norm, weights, biases), x, weights, x.shape[0], activations)
+
+
+def _gated_work(x: Any, gate: Any, up: Any, *norm: Any, activations: str | None, **options: Any) -> Work:
+    return product_work(bytes_of(x, gate, up, norm), x, [gate, up], x.shape[0], activations)
+
+
+def _residual_work(x: Any, weight: Any, *addends: Any, activations: str | None) -> Work:
+    return product_work(bytes_of(x, weight, addends), x, [weight], x.shape[0], activations)
+
+
 def _draw_weight(draw: Draw, n: int, k: int, dtype: str, bits: int | None, group_size: int) -> Any:
     """With no `bits`, it is dense."""
     if bits is None:
@@ -296,6 +310,7 @@ def _residual_example(
 
 NORM_QKV = Op(
     function=norm_qkv,
+    work=_qkv_work,
     definition=_qkv_definition,
     reference=_qkv_reference,
     example=_qkv_example,
@@ -310,6 +325,7 @@ NORM_QKV = Op(
 
 GATED_LINEAR = Op(
     function=gated_linear,
+    work=_gated_work,
     definition=_gated_definition,
     reference=_gated_reference,
     example=_gated_example,
@@ -324,6 +340,7 @@ GATED_LINEAR = Op(
 
 LINEAR_RESIDUAL = Op(
     function=linear_residual,
+    work=_residual_work,
     definition=_residual_definition,
     reference=_residual_reference,
     example=_residual_example,

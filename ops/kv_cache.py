@@ -12,11 +12,13 @@ from quiree.ops.kv_quantization import quantize_rows, reference_quantize
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.options import check_indices, count_option, scalar_operand
 from quiree.ops.sharding import Axis, check_spec, on_shards
+from quiree.ops.work import bytes_of, part_of
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.compare import AnyOf
 from quiree.runtime.dtypes import FLOATS, FP8, I8, U8, HostArray
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import Limits, cache_slices, span_within
+from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import QuantizedKV
 
 DEFAULT_PAGE_SIZE = 32
@@ -184,6 +186,17 @@ def _append_reference(
     return tuple(np.concatenate([old[:, :start], new, old[:, end:]], axis=1) for old, new in pairs)
 
 
+def _update_work(
+    new_kv: Any, slices: HostArray, kv_cache: Any, num_slices: HostArray, **options: Any
+) -> Work:
+    live = slices[:, : num_slices[0]]
+    return Work(bytes_of(live) + part_of(new_kv, live[2].sum()) + part_of(kv_cache, live[2].sum()))
+
+
+def _append_work(cache_k: Any, cache_v: Any, new_k: Any, new_v: Any, cache_len: Any) -> Work:
+    return Work(2 * bytes_of(new_k, new_v))
+
+
 def even_shares(total: int, parts: int) -> list[int]:
     return [(total + part) // parts for part in range(check_positive("sequences", parts))]
 
@@ -274,6 +287,7 @@ _RAGGED = {"tokens": 21, "sequences": 3, "heads": 2, "page_size": 5}
 
 KV_CACHE_UPDATE = Op(
     function=kv_cache_update,
+    work=_update_work,
     definition=_update_definition,
     reference=_update_reference,
     example=_update_example,
@@ -303,6 +317,7 @@ KV_CACHE_UPDATE = Op(
 
 KV_CACHE_APPEND = Op(
     function=kv_cache_append,
+    work=_append_work,
     definition=_append_definition,
     reference=_append_reference,
     example=_append_example,

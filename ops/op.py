@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
+from quiree.ops.work import reads_all
 from quiree.runtime import trees
 from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.checks import check_dtype
 from quiree.runtime.dtypes import I32
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import Limits
+from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import RECORDS, Quantized
 
 COMPOSITE_PREFIX = "quiree."
@@ -73,6 +75,8 @@ class Op:
     first_operand_has_rows: bool = False
     # The operand that each result replaces in place.
     updates: tuple[int, ...] = ()
+    # Called like `function`, with shapes for all but indices. The bytes of new results are added to it.
+    work: Callable[..., Work] = reads_all
 
     def __post_init__(self) -> None:
         OPS[self.name] = self

@@ -10,10 +10,12 @@ from quiree.ops.draw import Draw, in_every_dtype
 from quiree.ops.norms import DEFAULT_EPS, check_norm, normalize, reference_norm
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.options import check_indices, scalar_operand
+from quiree.ops.work import bytes_of, part_of
 from quiree.runtime.checks import check_choice, check_dtype, check_shape
 from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import indices_below, span_within
+from quiree.runtime.manifest import Work
 
 MODES = TRANSPOSE, NORM_AND_HALVES, HALVES, NEIGHBOURS = range(4)
 
@@ -209,6 +211,16 @@ def _tables(positions: int, head_dim: int, theta: float) -> list[HostArray]:
     return [wave(angles).astype(np.float32) for wave in (np.cos, np.sin)]
 
 
+def _rope_work(x: Any, weight: Any, cos: Any, sin: Any, *pos_offset: Any, **options: Any) -> Work:
+    return Work(bytes_of(x, weight) + part_of((cos, sin), x.shape[0]))
+
+
+def _qkv_work(
+    q: Any, k: Any, v: Any, cos: Any, sin: Any, positions: Any, *norms: Any, **options: Any
+) -> Work:
+    return Work(bytes_of(q, k, v, positions, norms) + part_of((cos, sin), len(np.unique(positions))))
+
+
 def _qkv_example(
     draw: Draw,
     *,
@@ -253,6 +265,7 @@ def _example(
 
 QK_NORM_ROPE = Op(
     function=qk_norm_rope,
+    work=_rope_work,
     definition=_definition,
     reference=_reference,
     example=_example,
@@ -274,6 +287,7 @@ QK_NORM_ROPE = Op(
 
 ROPE_QKV = Op(
     function=rope_qkv,
+    work=_qkv_work,
     definition=_qkv_definition,
     reference=_qkv_reference,
     example=_qkv_example,

@@ -14,10 +14,12 @@ from quiree.ops.kv_quantization import quantize_rows, reference_codes, reference
 from quiree.ops.op import Example, Op
 from quiree.ops.options import dtype_option
 from quiree.ops.sharding import Axis, check_spec, on_shards, sharded_linear
+from quiree.ops.work import bytes_of
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.compare import AnyOf
 from quiree.runtime.dtypes import FLOATS, FP8, I8, SHORT_NAMES, HostArray, parse_dtype
 from quiree.runtime.errors import ArgumentError, about
+from quiree.runtime.manifest import Work
 
 # From here on, a sum of int8 products could overflow an int32.
 INT8_K_LIMIT = 131072
@@ -128,6 +130,11 @@ def _matmul_reference(
     return np.asarray(sums * w_scale.astype(np.float64))
 
 
+def _matmul_work(x: Any, w_q: Any, w_scale: Any, *, x_q_dtype: object = None, **hints: Any) -> Work:
+    arithmetic = SHORT_NAMES[parse_dtype(x_q_dtype or x.dtype)]
+    return Work(bytes_of(x, w_q, w_scale), 2 * x.shape[0] * w_q.size, arithmetic)
+
+
 def _quantize_example(
     draw: Draw, *, tokens: int = 1, k: int, dtype: str = "bf16", q_dtype: str = "int8"
 ) -> Example:
@@ -186,6 +193,7 @@ _LARGE_SHAPES = (
 
 QUANTIZED_MATMUL = Op(
     function=quantized_matmul,
+    work=_matmul_work,
     definition=_matmul_definition,
     reference=_matmul_reference,
     example=_matmul_example,

@@ -32,6 +32,8 @@ class Answer:
     dtype: DType
     tier: float | None
     may_differ: int = 0
+    # As in a manifest's `Expected`.
+    every: int = 1
 
     @classmethod
     def of(cls, reference: Any, dtype: DType) -> "Answer":

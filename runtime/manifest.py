@@ -1,7 +1,7 @@
 """What a bundle's `manifest.json` says."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
@@ -55,6 +55,8 @@ class Expected(Struct, frozen=True):
     name: str
     tier: float | None
     may_differ: int = 0
+    # Only one element in so many is stored: of each row where there are buckets, or else of the whole.
+    every: Count = 1
 
 
 class Check(Struct, frozen=True):
@@ -64,6 +66,23 @@ class Check(Struct, frozen=True):
     outputs: tuple[Expected, ...]
 
 
+class Work(Struct, frozen=True):
+    """The least that a call must move, and twice its multiply-adds."""
+
+    bytes: int
+    flops: int = 0
+    # What it multiplies: a dtype's name, or "affine" or "affine-int8" for codes times activations.
+    arithmetic: str | None = None
+
+
+class Origin(Struct, frozen=True):
+    """The op that an entry is one call of, and the work of its check case in each bucket."""
+
+    op: str
+    options: dict[str, Any]
+    work: tuple[Work, ...]
+
+
 class Entry(Struct, frozen=True):
     """A callable name. Entries that differ only in their weights share a program."""
 
@@ -71,6 +90,7 @@ class Entry(Struct, frozen=True):
     check: Check | None = None
     # The last parameters, which the bundle supplies: their leaves, by name in its file of weights.
     bound: tuple[tuple[str, ...], ...] = ()
+    origin: Origin | None = None
 
 
 class Choice(Struct, frozen=True):
