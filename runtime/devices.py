@@ -18,6 +18,7 @@ from iree import runtime as rt
 from quiree.runtime import exits, hardware
 from quiree.runtime.dtypes import U8, HostArray
 from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
+from quiree.runtime.target_names import usual_name
 
 # Each target's IREE driver, best target first. IREE has none for TPUs, so it emulates one on the CPU.
 DRIVERS = {
@@ -67,7 +68,8 @@ class Request:
     def parse(cls, text: str) -> "Request":
         if not isinstance(text, str):
             raise ArgumentError(f"a target is a name such as 'cpu', not {text!r}")
-        name, index = re.fullmatch(r"(.*?)(?:://([0-9]{1,4}))?", text.strip().lower(), re.DOTALL).groups()  # type: ignore[union-attr]
+        name, index = re.fullmatch(r"(.*?)(?:://([0-9]{1,4}))?", text.strip(), re.DOTALL).groups()  # type: ignore[union-attr]
+        name = usual_name(name)
         target = name.partition(":")[0]
         if target not in DRIVERS:
             raise unknown_name("target", text, sorted(DRIVERS))

@@ -12,6 +12,7 @@ from quiree.runtime.errors import CheckError, TargetError
 from quiree.runtime.manifest import Build
 from quiree.runtime.model_cases import run_model_check
 from quiree.runtime.module import Module
+from quiree.runtime.target_names import VARIANT_NAMES, unknown_variant
 from quiree.runtime.tpu import module_on, tpu_for
 
 
@@ -31,6 +32,8 @@ def builds_for(bundle: Bundle, request: Request) -> list[Build]:
     builds = bundle.manifest.builds
     found = [b for b in builds if b.target == request.target and request.variant in (None, b.variant)]
     if not found:
+        if request.variant and request.variant not in VARIANT_NAMES:
+            raise unknown_variant(request.variant)
         name = request.variant or request.target
         raise TargetError(
             f"{bundle.folder} has no build for {name}, only {', '.join(build.variant for build in builds)}; "

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from quiree.runtime.devices import Device, Request, open_device
-from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
+from quiree.runtime.errors import ArgumentError, TargetError
 from quiree.runtime.hardware import cpu_features
 from quiree.runtime.loading import device_for
+from quiree.runtime.target_names import unknown_variant
 from quiree.targets import cpu, cuda, metal, rocm, tpu, vulkan
 from quiree.targets.variant import Variant
 
@@ -40,8 +41,7 @@ def resolve(targets: str | Iterable[str]) -> list[Variant]:
     for text in [targets] if isinstance(targets, str) else targets:
         request = Request.parse(text)
         if request.variant is not None and request.variant not in VARIANTS:
-            valid = [name for name, variant in VARIANTS.items() if variant.target == request.target]
-            raise unknown_name("target", text, dict.fromkeys([request.target, *valid]))
+            raise unknown_variant(request.variant)
         chosen.update([request.variant] if request.variant else [v.name for v in _defaults(request.target)])
     if not chosen:
         raise ArgumentError("no target was given; name at least one, such as 'cpu'")

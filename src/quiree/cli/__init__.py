@@ -32,6 +32,9 @@ for _command in (
 def main() -> None:
     try:
         app()
+    except MemoryError as error:
+        complain(f"error: out of memory. {error}")
+        sys.exit(3)
     except (Error, OSError) as error:
         complain(f"error: {error}")
         sys.exit(1 if isinstance(error, CheckError) else 3 if isinstance(error, TargetError) else 2)

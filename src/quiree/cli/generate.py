@@ -7,12 +7,19 @@ import typer
 
 from quiree.cli.output import Json, complain, print_json, printable
 from quiree.runtime.errors import ArgumentError
+from quiree.runtime.files import read_text
 from quiree.runtime.model import DEFAULT_MAX_TOKENS, load_model
 
 
 def generate(
     bundle: Annotated[Path, typer.Argument(help="The bundle of a whole model.")],
-    prompts: Annotated[list[str], typer.Option("--prompt", "-p", help="May be repeated, to make a batch.")],
+    prompts: Annotated[
+        list[str] | None, typer.Option("--prompt", "-p", help="May be repeated, to make a batch.")
+    ] = None,
+    prompt_files: Annotated[
+        list[Path] | None,
+        typer.Option("--prompt-file", metavar="FILE", help="A file that holds one prompt. May be repeated."),
+    ] = None,
     max_tokens: Annotated[int, typer.Option(help="The most tokens of an answer.")] = DEFAULT_MAX_TOKENS,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
     top_k: Annotated[int | None, typer.Option(help="Draw from only so many tokens.")] = None,
@@ -28,6 +35,9 @@ def generate(
     """Answer prompts with a compiled model."""
     if raw and system is not None:
         raise ArgumentError("--system needs the chat template, so it can't be given with --raw")
+    prompts = [*(prompts or ()), *(read_text(path).rstrip("\n") for path in prompt_files or ())]
+    if not prompts:
+        raise ArgumentError("give a prompt, with --prompt TEXT or --prompt-file FILE")
     model = load_model(bundle, target)
     given: list[Any] = [
         text if system is None else [{"role": "system", "content": system}, {"role": "user", "content": text}]
@@ -56,4 +66,4 @@ def generate(
 
 
 def _show(text: str) -> None:
-    print("\t".join(map(printable, text.split("\t"))), end="", flush=True)
+    print(printable(text), end="", flush=True)

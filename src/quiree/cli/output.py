@@ -1,5 +1,7 @@
 """What the commands share: options, tables, JSON and progress. Users' text is never read as markup."""
 
+import json
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,11 +28,15 @@ Targets = Annotated[
 ]
 
 _SECONDS_BETWEEN_LINES = 3
+# Control characters but for tab and newline, and those that reverse the text after them.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """A name from a file must not be able to steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """Text from a file must not be able to steer the terminal, nor fail in its encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    escaped = _STEERING.sub(lambda match: repr(match[0])[1:-1], text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str = "") -> None:
@@ -42,7 +48,9 @@ def complain(text: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    """In ASCII, so that it too can't steer the terminal. NaN and infinity become null."""
+    plain = json.loads(json.dumps(msgspec.to_builtins(value)), parse_constant=lambda _: None)
+    print(json.dumps(plain, indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
