@@ -13,9 +13,9 @@ import msgspec
 
 from quiree.compiler import cache
 from quiree.compiler.exporting import export_programs
-from quiree.compiler.iree_compile import IreeFailedError, compile_mlir
+from quiree.compiler.iree_compile import IreeFailedError
 from quiree.compiler.lowering import Lowered, lower
-from quiree.compiler.submissions import one_at_a_time
+from quiree.compiler.phases import compile_module
 from quiree.compiler.tracing import Program
 from quiree.runtime.errors import ArgumentError, CompileError
 from quiree.runtime.manifest import Build, symbol_from
@@ -72,7 +72,7 @@ def build_all(
             _keep(stages, "3-linked.mlir", lowered.text.__str__)
             same_work = (lowered.text, *variant.flags)
             if same_work not in running:
-                running[same_work] = pool.submit(_compile, lowered.text, variant, stages)
+                running[same_work] = pool.submit(compile_module, lowered.text, variant, stages)
             pending.append((variant, lowered, running[same_work]))
         for variant, lowered, future in pending:
             report(f"IREE for {variant.name}", len(variants) + len(done), 2 * len(variants))
@@ -87,13 +87,6 @@ def build_all(
             done[variant.name] = built
             cache.put(keys[variant.name], msgspec.msgpack.encode(done[variant.name]))
     return [done[variant.name] for variant in variants]
-
-
-def _compile(text: str, variant: Variant, stages: Path | None = None) -> bytes:
-    if variant.target != "vulkan":
-        return compile_mlir(text, variant.flags, stages)
-    scheduled = compile_mlir(text, [*variant.flags, "--compile-to=hal"], stages).decode()
-    return compile_mlir(one_at_a_time(scheduled), [*variant.flags, "--compile-from=hal"], stages)
 
 
 def _rows_text(table: Table | None) -> str:
@@ -122,7 +115,7 @@ def _blame(programs: Mapping[str, Program], variant: Variant, error: IreeFailedE
     for half in (names[: len(names) // 2], names[len(names) // 2 :]) if len(names) > 1 else ():
         fewer = {name: programs[name] for name in half}
         try:
-            _compile(lower(fewer, variant, lambda name, text: None).text, variant)
+            compile_module(lower(fewer, variant, lambda name, text: None).text, variant)
         except IreeFailedError as narrower:
             return _blame(fewer, variant, narrower)
     labels = ", ".join(programs[name].label for name in names)

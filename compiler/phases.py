@@ -1,0 +1,36 @@
+"""Takes a linked module through IREE, stopping between its phases to edit it."""
+
+import re
+from pathlib import Path
+
+from quiree.compiler.iree_compile import compile_mlir
+from quiree.compiler.submissions import one_at_a_time
+from quiree.targets.variant import Variant
+
+_KERNEL = re.compile(
+    r"^( *)hal\.executable\.source private @(\w+)\b.*\{\n((?:\1 .*\n)*?)\1\}\n", re.MULTILINE
+)
+_BODY = "  builtin.module {\n"
+
+
+def compile_module(text: str, variant: Variant, stages: Path | None = None) -> bytes:
+    """The VMFB. Kernels join it once it is scheduled: until then IREE spends half its time rereading them."""
+    kernels: dict[str, str] = {}
+
+    def hollow(kernel: re.Match[str]) -> str:
+        symbol, (exports, has_body, _) = kernel[2], kernel[3].partition(_BODY)
+        if not has_body:
+            return kernel[0]
+        kernels[symbol] = kernel[0]
+        # IREE would merge two that look alike.
+        return f"hal.executable.source private @{symbol} attributes {{quiree.{symbol}}} {{\n{exports}}}\n"
+
+    def run(text: str, *phases: str) -> bytes:
+        return compile_mlir(text, [*variant.flags, *phases], stages)
+
+    scheduled = run(_KERNEL.sub(hollow, text), "--compile-to=stream").decode()
+    whole = _KERNEL.sub(lambda kernel: kernels.get(kernel[2], kernel[0]), scheduled)
+    if variant.target != "vulkan":
+        return run(whole, "--compile-from=stream")
+    submitted = run(whole, "--compile-from=stream", "--compile-to=hal").decode()
+    return run(one_at_a_time(submitted), "--compile-from=hal")
