@@ -115,7 +115,7 @@ class Compiled:
         self._checks[name] = array
         return name
 
-    def save(self, path: PathLike) -> Path:
+    def save(self, path: PathLike, other_files: Mapping[str, bytes] | None = None) -> Path:
         """Writes the whole bundle or nothing. It replaces an earlier bundle there, and no other folder."""
         signatures = {name: program.signature for name, program in self._programs.items()}
         builds = tuple(built.build for built in self._built)
@@ -123,7 +123,7 @@ class Compiled:
         with bundle.writing(
             path, Manifest(FORMAT, bundle.IREE_VERSION, signatures, self._entries, builds, info)
         ) as folder:
-            for file, content in companions.items():
+            for file, content in {**companions, **(other_files or {})}.items():
                 (folder / file).write_bytes(content)
             for built in self._built:
                 for file, content in built.files.items():

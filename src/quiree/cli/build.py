@@ -14,9 +14,18 @@ from quiree.runtime.errors import ArgumentError
 from quiree.runtime.quantize import quantize_checkpoint
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
+SourceName = Annotated[
+    str, typer.Argument(help="An op, a TOML file, FILE.py:FUNCTION, a model, or a bundle.")
+]
+Parameters = Annotated[
+    list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="`quiree ops` lists an op's.")
+]
+Layers = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Only these projections of a model.")
+]
 
 
-def _assignments(words: list[str]) -> dict[str, str]:
+def assignments(words: list[str]) -> dict[str, str]:
     values: dict[str, str] = {}
     for word in words:
         name, equals, value = word.partition("=")
@@ -29,17 +38,11 @@ def _assignments(words: list[str]) -> dict[str, str]:
 
 
 def compile(
-    source: Annotated[
-        str, typer.Argument(help="An op, a TOML file, FILE.py:FUNCTION, a model, or a bundle to rebuild.")
-    ],
+    source: SourceName,
     output: Output,
-    parameters: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="`quiree ops` lists an op's.")
-    ] = None,
+    parameters: Parameters = None,
     targets: Targets = None,
-    layers: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="A model's projections to compile.")
-    ] = None,
+    layers: Layers = None,
     bits: Annotated[
         int | None, typer.Option(help="Quantize a dense model to 2, 3, 4, 5, 6 or 8 bits.")
     ] = None,
@@ -72,7 +75,7 @@ def compile(
 
         variants = resolve(targets) if targets else None
         table = read_table(tuning) if tuning else None
-        job = read_source(source, _assignments(words), layers or [], progress)
+        job = read_source(source, assignments(words), layers or [], progress)
         variants = with_table(variants or resolve(job.targets or "cpu"), table)
         Compiled(job.sources, variants, model=job.model, keep_ir=keep_ir, progress=progress).save(output)
     entries, names = [item.name for item in job.sources], [variant.name for variant in variants]

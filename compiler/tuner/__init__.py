@@ -1,0 +1,1 @@
+"""Searches kernels' settings for the shapes of a source, on this machine or by way of a bundle."""
