@@ -19,7 +19,7 @@ from quiree.runtime.checks import check_positive
 from quiree.runtime.compare import Answer
 from quiree.runtime.dtypes import HostArray, usual_spelling
 from quiree.runtime.errors import ArgumentError, about, unknown_name
-from quiree.runtime.limits import MAX_BUCKETS, check_count
+from quiree.runtime.limits import MAX_BUCKETS, check_count, check_parameters
 from quiree.runtime.manifest import Origin
 from quiree.runtime.module import Module
 from quiree.runtime.samples import Sample
@@ -39,7 +39,7 @@ class Source:
     program: Program
     # A model's entries have none of their own.
     case: Case | None
-    weights: Sequence[Mapping[str, HostArray]] = field(default_factory=tuple)
+    weights: Sequence[Mapping[str, HostArray | Sample]] = field(default_factory=tuple)
     origin: Origin | None = None
 
 
@@ -139,7 +139,9 @@ def _typed(op: Op, values: Parameters) -> Parameters:
     ]
     if missing:
         raise ArgumentError(f"give a value for {', '.join(missing)}; the parameters are {', '.join(known)}")
-    return {key: convert_parameter(key, value, known[key].annotation) for key, value in values.items()}
+    typed = {key: convert_parameter(key, value, known[key].annotation) for key, value in values.items()}
+    check_parameters(typed)
+    return typed
 
 
 def convert_parameter(name: str, value: Any, annotation: Any) -> Any:

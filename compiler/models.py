@@ -25,7 +25,7 @@ from quiree.runtime.compare import TIERS, nmse
 from quiree.runtime.dtypes import F16, F32, FLOATS, I32, DType, HostArray, parse_dtype
 from quiree.runtime.errors import ArgumentError, about, unknown_name
 from quiree.runtime.files import PathLike
-from quiree.runtime.limits import MAX_CONTEXT, MAX_SEQUENCES, check_count, check_size
+from quiree.runtime.limits import check_parameters, check_size
 from quiree.runtime.manifest import ModelCheck, ModelInfo
 from quiree.runtime.mlx_config import DEFAULT_GROUP_SIZE
 from quiree.runtime.model_folders import CONFIG
@@ -127,9 +127,7 @@ def _read_options(parameters: Mapping[str, Any]) -> Options:
     for name in ("context", "sequences", "pages", "page_size"):
         if getattr(options, name) is not None:
             check_positive(name, getattr(options, name))
-    if options.sequences > MAX_SEQUENCES:
-        raise ArgumentError(f"sequences is {options.sequences}; the limit is {MAX_SEQUENCES}")
-    check_count("tokens of context", options.context or 0, MAX_CONTEXT)
+    check_parameters(msgspec.structs.asdict(options))
     if options.group_size is not None and options.bits is None:
         raise ArgumentError("group_size is for quantizing, so give bits too")
     return options

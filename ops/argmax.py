@@ -44,7 +44,7 @@ def _example(draw: Draw, *, tokens: int = 1, n: int, dtype: str = "bf16", peak: 
     x = draw.uniform((tokens, check_positive("n", n)), dtype)
     if peak is not None:
         x, rows = x.copy(), np.arange(tokens)
-        x[rows, (peak + 7 * rows) % n] = 100
+        x[rows, (peak % n + 7 * rows) % n] = 100
     return Example({"x": x})
 
 

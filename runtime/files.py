@@ -38,16 +38,19 @@ def recall(path: Path) -> bytes | None:
 
 def read_bytes(path: Path) -> bytes:
     """A small file, or a pipe."""
+    content = bytearray()
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_TEXT_BYTES + 1)
+            # One read up to the limit would allocate that much.
+            while len(content) <= MAX_TEXT_BYTES and (block := file.read(1 << 16)):
+                content += block
     except (OSError, ValueError) as error:
         raise ArgumentError(f"can't read {path}: {getattr(error, 'strerror', error)}") from None
     if len(content) > MAX_TEXT_BYTES:
         raise ArgumentError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
     if content.startswith(LFS_POINTER):
         raise ArgumentError(f"{path} is {IN_LFS}")
-    return content
+    return bytes(content)
 
 
 def read_text(path: Path) -> str:

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from quiree.runtime import bundle
 from quiree.runtime.dtypes import parse_dtype
 from quiree.runtime.tensor_files import write_tensors
 
+# Written by release 0.1.0, and never to be written again: every later release must open them.
+FIXTURES = Path(__file__).parent / "fixtures"
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
 
@@ -131,6 +134,13 @@ def tiny_model(folder, model_type="llama", *, dtype="bf16", shards=1, seed=0, **
 
 def write_json(path, content):
     path.write_text(json.dumps(content, indent=2))
+
+
+def reseal(folder, **changes):
+    """Changes a bundle's manifest, and gives it the checksum that then suits it."""
+    path = folder / "manifest.json"
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps(fields | {"checksum": bundle._seal(fields)}))
 
 
 def folder_bytes(folder):

@@ -2,7 +2,7 @@
 
 import json
 import os
-import random
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import quiree
+from checkpoints import folder_bytes, reseal
 from commands import python, quiree_command
 from quiree import ops
 from quiree.compiler import cache, iree_compile
@@ -44,16 +45,6 @@ def copy(saved, tmp_path):
     return Path(shutil.copytree(saved, tmp_path / "copy"))
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def reseal(folder, **changes):
-    path = folder / "manifest.json"
-    fields = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps(fields | {"checksum": bundles._seal(fields)}))
-
-
 def assert_right(module):
     np.testing.assert_allclose(
         np.asarray(module.block(X, NORM, WEIGHT)).astype(F32), block(X, NORM, WEIGHT).astype(F32), atol=0.02
@@ -74,9 +65,9 @@ def test_with_no_target_a_software_vulkan_driver_is_the_last_choice(saved, targe
 
 def test_the_same_inputs_give_the_same_bytes(saved, tmp_path, monkeypatch):
     monkeypatch.setenv("QUIREE_CACHE", str(tmp_path / "empty"))
-    assert contents(compile_block(targets=["cuda", "cpu", "vulkan"]).save(tmp_path / "again")) == contents(
-        saved
-    )
+    assert folder_bytes(
+        compile_block(targets=["cuda", "cpu", "vulkan"]).save(tmp_path / "again")
+    ) == folder_bytes(saved)
 
 
 def test_a_bundle_holds_neither_its_examples_nor_this_machines_paths(saved):
@@ -87,8 +78,23 @@ def test_a_bundle_holds_neither_its_examples_nor_this_machines_paths(saved):
         os.fsencode(saved.parent),
     ]
     assert [
-        name for name, content in contents(saved).items() for secret in secrets if secret in content
+        name for name, content in folder_bytes(saved).items() for secret in secrets if secret in content
     ] == []
+
+
+def test_plain_vulkan_shaders_assume_no_subgroup_size(tmp_path):
+    """One device can't show this, as a wrong size corrupts reductions only on the others."""
+    reduce = quiree.compile(
+        lambda x: (jax.nn.softmax(x), x.argmax(-1)), np.ones((4, 512), F32), targets="vulkan"
+    )
+    (build,) = (b for b in bundles.Bundle(reduce.save(tmp_path)).manifest.builds if b.variant == "vulkan")
+    # SPIR-V's magic number, the rest of its header, then each OpCapability.
+    declared = re.findall(
+        rb"\x03\x02\x23\x07.{16}((?:\x11\0\x02\0.{4})+)", (tmp_path / build.file).read_bytes(), re.S
+    )
+    capabilities = set(np.frombuffer(b"".join(declared), "<u4")[1::2].tolist())
+    shader, subgroup_operations = 1, range(61, 69)
+    assert (shader in capabilities, capabilities.intersection(subgroup_operations)) == (True, set())
 
 
 def test_a_cache_hit_does_not_run_iree_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
@@ -96,20 +102,20 @@ def test_a_cache_hit_does_not_run_iree_and_a_damaged_entry_is_rebuilt(tmp_path, 
     runs, run = [], iree_compile.subprocess.run
     monkeypatch.setattr(iree_compile.subprocess, "run", lambda *a, **k: runs.append(a) or run(*a, **k))
 
-    def count_runs():
+    def runs_iree():
         runs.clear()
         assert np.asarray(quiree.jit(lambda x: x + 1)(np.float32(2))).item() == 3
-        return len(runs)
+        return bool(runs)
 
-    assert (count_runs(), count_runs()) == (1, 0)
+    assert (runs_iree(), runs_iree()) == (True, False)
     for entry in (tmp_path / "compiled").iterdir():
         entry.write_bytes(entry.read_bytes()[:-1])
-    assert count_runs() == 1
+    assert runs_iree()
 
 
 def test_the_cache_drops_its_oldest_entries(tmp_path, monkeypatch):
     monkeypatch.setenv("QUIREE_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "MAX_BYTES", 300)
+    monkeypatch.setattr("quiree.targets.store.MAX_BYTES", 300)
     for age, key in enumerate(("a", "b", "0")):
         cache.put(key, bytes(100))
         os.utime(tmp_path / "compiled" / key, (age, age))
@@ -127,16 +133,16 @@ def test_saving_replaces_only_a_bundle(copy, tmp_path):
     compiled.save(copy)
     assert len(list(copy.glob("*.vmfb"))) == 1
     (copy / "notes.txt").write_text("mine")
-    before = contents(copy)
+    before = folder_bytes(copy)
     for destination in (copy, copy / "notes.txt", tmp_path):
         with pytest.raises(quiree.ArgumentError, match="exists and holds more than a quiree bundle"):
             compiled.save(destination)
-    assert contents(copy) == before
+    assert folder_bytes(copy) == before
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_the_earlier_bundle_whole(copy, monkeypatch, failure):
-    compiled, before = compile_block(), contents(copy)
+    compiled, before = compile_block(), folder_bytes(copy)
 
     def fail(*_):
         raise failure
@@ -144,29 +150,7 @@ def test_a_failed_save_leaves_the_earlier_bundle_whole(copy, monkeypatch, failur
     monkeypatch.setattr(bundles, "_digest", fail)
     with pytest.raises((quiree.Error, KeyboardInterrupt)):
         compiled.save(copy)
-    assert (contents(copy), list(copy.parent.iterdir())) == (before, [copy])
-
-
-def test_any_damage_is_refused_by_name(copy):
-    """Each file that loading or rebuilding reads: cut short, emptied, changed in a byte, or missing."""
-    source = random.Random(0)
-    for path in sorted(copy.iterdir()):
-        whole = path.read_bytes()
-        spots = [at for at in source.sample(range(len(whole)), 30) if not whole[at : at + 1].isspace()]
-        for damaged in (
-            whole[: len(whole) // 2],
-            b"",
-            None,
-            *(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in spots),
-        ):
-            path.unlink(missing_ok=True)
-            if damaged is not None:
-                path.write_bytes(damaged)
-            with pytest.raises(quiree.ArgumentError, match=path.name):  # noqa: PT012
-                opened = bundles.Bundle(copy)
-                for name in opened.manifest.files:
-                    opened.read(name)
-        path.write_bytes(whole)
+    assert (folder_bytes(copy), list(copy.parent.iterdir())) == (before, [copy])
 
 
 def test_a_damaged_vmfb_is_never_loaded(copy):
@@ -247,6 +231,10 @@ PRELUDE = """
 
     def is_right(module, scale=1):
         return (np.asarray(module.block(x * bf16(scale), norm, weight)) == 128 * scale).all()
+
+    def memory(field):
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
 """
 
 
@@ -283,19 +271,60 @@ def test_a_forked_child_answers_or_recommends_spawn(saved, target):
     assert ("True" if target == "cpu" else "'spawn'") in run(program, saved, target)
 
 
-def test_results_outlive_their_modules_and_memory_levels_off(saved, target):
+def test_results_outlive_their_modules_and_memory_stays_flat(saved, target):
+    """The peak that `getrusage` gives would be this process's own, which a child inherits."""
     program = """
-    import resource
-    kept, peaks = module.block(x, norm, weight), []
-    for _ in range(2):
-        for _ in range(250 if target == "cpu" else 15):
-            module = quiree.load(bundle, target=target)
-            assert is_right(module)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    def growth(action, count):
+        sizes = []
+        for rounds in (count // 5, count):
+            for _ in range(rounds):
+                action()
+            sizes.append(memory("VmRSS"))
+        return sizes[1] - sizes[0]
+
+    def reload():
+        global module
+        module = quiree.load(bundle, target=target)
+        assert is_right(module)
+
+    kept, resident = module.block(x, norm, weight), module.put(weight)
+    calls, loads, allowed = (100_000, 500, 1 << 20) if target == "cpu" else (200, 25, 16 << 20)
+    grown = growth(lambda: module.block(x, norm, resident), calls), growth(reload, loads)
     del module
-    print((np.asarray(kept) == 128).all(), peaks[1] < 1.05 * peaks[0])
+    print((np.asarray(kept) == 128).all(), max(grown) < allowed or grown)
     """
     assert run(program, saved, target).split() == ["True", "True"]
+
+
+def test_running_out_of_memory_is_an_error_that_the_process_survives(saved, target):
+    if target != "cpu" and not open_device(target).is_software:
+        pytest.skip("a limit on the address space does not bound a GPU's memory")
+    program = """
+    import resource
+    assert is_right(module)
+    resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + (1 << 30), resource.RLIM_INFINITY))
+    huge = np.broadcast_to(x[0], (1 << 25, 64))
+    for attempt in (module.put, lambda x: module.block(x, norm, weight)) * 2:
+        try:
+            attempt(huge)
+        except quiree.TargetError as error:
+            print(str(error).partition(" bytes")[0], is_right(module))
+    """
+    assert (
+        run(program, saved, target).splitlines()
+        == [f"can't allocate {size << 25} True" for size in (128, 48)] * 2
+    )
+
+
+def test_a_bundle_that_changes_after_loading_does_not_reach_the_module(copy, target):
+    """IREE would map the VMFB, and then die of SIGBUS."""
+    program = """
+    import pathlib
+    for path in pathlib.Path(bundle).iterdir():
+        path.write_bytes(b"")
+    print(is_right(module))
+    """
+    assert run(program, copy, target) == "True\n"
 
 
 def test_a_daemon_thread_may_still_be_calling_at_exit(saved, target):

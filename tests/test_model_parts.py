@@ -41,6 +41,7 @@ YARN = {"type": "yarn", "factor": 4.0}
         ({"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
         ({"sliding_window": 8}, "sliding_window is 8"),
         ({"hidden_size": None}, "hidden_size"),
+        ({"rope_scalling": YARN}, "did you mean 'rope_scaling'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "a multiple of the 3 KV heads"),
         ({"head_dim": 7}, "head_dim is 7"),

@@ -1,5 +1,6 @@
 """Reads a decoder's `config.json`. What the decoder does not implement is refused by name."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -96,6 +97,7 @@ def read_config(content: Mapping[str, Any]) -> Config:
     for key, neutral in _NEUTRAL.items():
         if key in given and given[key] not in neutral:
             raise ArgumentError(f"{key} is {given[key]!r}, which is not implemented; expected {neutral[0]!r}")
+    _check_spelling(content)
     fields = converted(given, _Fields)
     for name in fields.architectures:
         if not name.endswith("ForCausalLM"):
@@ -128,6 +130,16 @@ def read_config(content: Mapping[str, Any]) -> Config:
             for index, window in enumerate(_windows(fields, str(family)))
         ),
     )
+
+
+def _check_spelling(content: Mapping[str, Any]) -> None:
+    """Configs have many keys that mean nothing here, but a misspelt one would silently give its default."""
+    read = {*_Fields.__struct_fields__, "rope_theta", "rope_scaling", "rope_parameters"}
+    absent = sorted(read - {*content, "architectures"})
+    for key in content:
+        if key not in read and not key.startswith("_"):
+            for nearest in difflib.get_close_matches(key, absent, n=1, cutoff=0.9):
+                raise ArgumentError(f"unknown key {key!r} (did you mean {nearest!r}?); correct or remove it")
 
 
 def _windows(fields: _Fields, family: str) -> list[int | None]:
