@@ -1,6 +1,5 @@
-"""The op reference: its examples run, and its headings are the real signatures."""
+"""The op reference's headings are the real signatures. test_docs.py runs its examples."""
 
-import doctest
 import inspect
 import re
 from pathlib import Path
@@ -10,12 +9,6 @@ import pytest
 from quiree import ops
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
-
-
-def test_examples_print_what_the_page_shows():
-    results = doctest.testfile(str(PAGE), module_relative=False, encoding="utf-8")
-    assert results.attempted > len(ops.__all__)
-    assert results.failed == 0
 
 
 @pytest.mark.parametrize("name", ops.__all__)

@@ -1,5 +1,8 @@
 """The base install, from a wheel, in an environment that has neither JAX nor IREE's compiler."""
 
+import contextlib
+import os
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -11,13 +14,14 @@ from packaging.requirements import Requirement
 from commands import python, quiree_command
 
 CHECKOUT = Path(__file__).parents[1]
+DEPLOY = CHECKOUT / "examples" / "deploy.py"
 
 
-def base_distributions(name):
-    for requirement in map(Requirement, metadata.requires(name) or ()):
+def base_distributions(distribution):
+    for requirement in map(Requirement, distribution.requires or ()):
         if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
-            yield metadata.distribution(requirement.name)
-            yield from base_distributions(requirement.name)
+            yield (needed := metadata.distribution(requirement.name))
+            yield from base_distributions(needed)
 
 
 @pytest.fixture(scope="module")
@@ -30,30 +34,15 @@ def environment(tmp_path_factory):
     )
     (packages,) = (root / "env").glob("lib/python*/site-packages")
     subprocess.run([sys.executable, "-m", "zipfile", "-e", *root.glob("*.whl"), packages], check=True)
-    for distribution in base_distributions("quiree"):
+    for distribution in base_distributions(metadata.Distribution.at(*packages.glob("*.dist-info"))):
         for file in distribution.files:
             link = packages / file
             if file.parts[0] != ".." and file.locate().exists() and not link.is_symlink():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(file.locate())
-    assert (
-        quiree_command(
-            "compile",
-            "affine_linear",
-            "tokens=1,4",
-            "k=64",
-            "n=9",
-            "-t",
-            "cpu",
-            "-t",
-            "vulkan",
-            "-t",
-            "cuda",
-            "-o",
-            root / "bundle",
-        ).status
-        == 0
-    )
+    (command,) = re.findall(r"quiree (compile .*)", DEPLOY.read_text(encoding="utf-8"))
+    with contextlib.chdir(root):
+        assert quiree_command(*command.split()).status == 0
     return lambda program, *words: python(program, *words, executable=root / "env/bin/python", cwd=root)
 
 
@@ -65,20 +54,29 @@ def test_it_lacks_jax_and_the_compiler(environment):
         assert "ModuleNotFoundError" in environment(f"import {name}").err
 
 
-def test_a_bundle_loads_and_answers(environment, target):
+def test_the_wheel_holds_every_source_and_data_file_and_no_other(environment):
     program = """
-    import sys, numpy as np, ml_dtypes, quiree
-    module, terms = quiree.load("bundle", target=sys.argv[1]), np.ones((9, 1), ml_dtypes.bfloat16)
-    weight = module.put(quiree.AffineWeight(np.full((9, 8), 0x22222222, np.uint32), terms, terms))
-    run = module.affine_linear.prepare(np.ones((3, 64), ml_dtypes.bfloat16), weight)
-    print(np.asarray(run()).astype(float).mean())
+    import importlib.metadata, quiree.testing
+    print(*(file for file in importlib.metadata.files("quiree") if file.parts[0] == "quiree"))
     """
-    assert environment(program, target).out.strip() == "192.0"
-    assert environment(COMMAND, "parity", "bundle", "-t", target).status == 0
+    source = CHECKOUT / "src"
+    expected = {
+        str(Path(folder, name).relative_to(source))
+        for folder, _, names in os.walk(source, followlinks=True)
+        for name in names
+        if not name.endswith(".pyc")
+    }
+    assert set(environment(program).out.split()) == expected
+
+
+def test_a_bundle_loads_and_answers(environment, target):
+    ended = environment(DEPLOY.read_text(encoding="utf-8"), "projection", target)
+    assert ended.out.startswith(f"5 runs on {target}"), ended.err
+    assert environment(COMMAND, "parity", "projection", "-t", target).status == 0
 
 
 def test_the_commands_that_only_report_work(environment):
-    assert "tuned kernel" in environment(COMMAND, "inspect", "bundle").out
+    assert "tuned kernel" in environment(COMMAND, "inspect", "projection").out
     (cpu,) = (row for row in environment(COMMAND, "targets", "--json").json if row["target"] == "cpu")
     assert (cpu["compiles"], cpu["runs"]) == (False, True)
 
