@@ -12,7 +12,8 @@ from quiree.runtime.errors import TargetError
 from quiree.runtime.outputs import scratch
 from quiree.runtime.parity import Progress, Report, Row, check_bundle, select
 from quiree.targets import tpu
-from quiree.targets.catalog import first_that_runs, resolve
+from quiree.targets.catalog import VARIANTS, first_that_runs, resolve
+from quiree.targets.variant import Variant
 
 
 def _cases(patterns: Sequence[str], full: bool) -> dict[str, tuple[Op, Parameters]]:
@@ -36,14 +37,17 @@ def _cases(patterns: Sequence[str], full: bool) -> dict[str, tuple[Op, Parameter
 
 
 def _check(
-    cases: dict[str, tuple[Op, Parameters]], variants: Sequence[str], named: Sequence[str], progress: Progress
+    cases: dict[str, tuple[Op, Parameters]],
+    variants: Sequence[Variant],
+    named: Sequence[str],
+    progress: Progress,
 ) -> Report:
     sources = []
     for done, (name, (op, parameters)) in enumerate(cases.items()):
         progress(name, done, len(cases))
         sources.append(entries.from_op(op, parameters, name))
     with scratch() as folder:
-        bundle = Bundle(Compiled(sources, resolve(variants), progress=progress).save(folder / "bundle"))
+        bundle = Bundle(Compiled(sources, variants, progress=progress).save(folder / "bundle"))
         return check_bundle(bundle, named, progress=progress)
 
 
@@ -58,8 +62,9 @@ def check_builtin(targets: Sequence[str], patterns: Sequence[str], full: bool, p
             absent[target] = str(error)
             continue
         if device.emulated and not (targets or patterns or full):
-            sampled = runnable.pop(target).name
-    variants = [variant.name for variant in runnable.values()] + (list(absent) if full else [])
+            sampled = runnable.pop(target)
+    wanted = {variant.name for variant in (*runnable.values(), *(resolve(absent) if full and absent else ()))}
+    variants = [variant for name, variant in VARIANTS.items() if name in wanted]
     report = Report([], {}, {})
     if variants:
         named = [target for target in targets if full or target in runnable]
@@ -72,7 +77,7 @@ def check_builtin(targets: Sequence[str], patterns: Sequence[str], full: bool, p
             "emulation is slow, so only `-t tpu` runs every case",
             {row.entry for row in sample.rows},
         )
-        report.rows.extend(Row(name, sampled, "not run", reason) for name in cases if name not in ran)
+        report.rows.extend(Row(name, sampled.name, "not run", reason) for name in cases if name not in ran)
     if not full:
         report.rows.extend(
             Row(name, target, "not run", reason) for target, reason in absent.items() for name in cases

@@ -4,11 +4,15 @@ import re
 from pathlib import Path
 
 from quiree.compiler.iree_compile import compile_mlir
+from quiree.compiler.matrix_shaders import made_valid, uses_matrices
 from quiree.compiler.submissions import one_at_a_time
 from quiree.targets.variant import Variant
 
 _KERNEL = re.compile(
     r"^( *)hal\.executable\.source private @(\w+)\b.*\{\n((?:\1 .*\n)*?)\1\}\n", re.MULTILINE
+)
+_SCRATCH = re.compile(
+    r'(iree\.abi\.transients\.size\.constant = "?(\d+).*\n(?:    .*\n)*?    %\w+ = )hal\.buffer\.length<.*>'
 )
 _BODY = "  builtin.module {\n"
 
@@ -29,8 +33,19 @@ def compile_module(text: str, variant: Variant, stages: Path | None = None) -> b
         return compile_mlir(text, [*variant.flags, *phases], stages)
 
     scheduled = run(_KERNEL.sub(hollow, text), "--compile-to=stream").decode()
-    whole = _KERNEL.sub(lambda kernel: kernels.get(kernel[2], kernel[0]), scheduled)
+    whole = _KERNEL.sub(
+        lambda kernel: kernels.get(kernel[2], kernel[0]), _SCRATCH.sub(_known_size, scheduled)
+    )
     if variant.target != "vulkan":
         return run(whole, "--compile-from=stream")
-    submitted = run(whole, "--compile-from=stream", "--compile-to=hal").decode()
+    phase = "stream"
+    if uses_matrices(text):
+        phase = "executable-targets"
+        whole = made_valid(run(whole, "--compile-from=stream", f"--compile-to={phase}").decode())
+    submitted = run(whole, f"--compile-from={phase}", "--compile-to=hal").decode()
     return run(one_at_a_time(submitted), "--compile-from=hal")
+
+
+def _known_size(scratch: re.Match[str]) -> str:
+    """While the scratch's size is read from its buffer, IREE records every dispatch again on each call."""
+    return f"{scratch[1]}arith.constant {scratch[2]}"

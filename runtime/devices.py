@@ -18,7 +18,7 @@ from iree import runtime as rt
 from quiree.runtime import exits, hardware
 from quiree.runtime.dtypes import U8, HostArray
 from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
-from quiree.runtime.target_names import usual_name
+from quiree.runtime.target_names import PLAIN_VULKAN, usual_name
 
 # Each target's IREE driver, best target first. IREE has none for TPUs, so it emulates one on the CPU.
 DRIVERS = {
@@ -73,7 +73,8 @@ class Request:
         target = name.partition(":")[0]
         if target not in DRIVERS:
             raise unknown_name("target", text, sorted(DRIVERS))
-        return cls(target, name if ":" in name else None, int(index or 0))
+        variant = target if name == PLAIN_VULKAN else name if ":" in name else None
+        return cls(target, variant, int(index or 0))
 
 
 @contextmanager

@@ -10,6 +10,10 @@ from pathlib import Path
 
 from iree._runtime import libs
 
+from quiree.runtime.vulkan_matrices import matrix_features
+
+_COMPUTE_STAGE = 0x20
+
 # The device kinds that JAX reports for each generation.
 TPU_GENERATIONS = {
     "v6e": ("TPU v6 lite", "TPU v6e"),
@@ -31,8 +35,17 @@ def cpu_features() -> frozenset[str]:
 
 
 def vulkan_features(description: str) -> frozenset[str]:
-    """The features that IREE's description of a device marks as present."""
-    return frozenset(re.findall(r"(\w+)=yes", description))
+    """Those that IREE's description of a device marks as present, and what its matrices can do."""
+    features = frozenset(re.findall(r"(\w+)=yes", description))
+    if not features >= {"cooperativeMatrix", "subgroupSizeControl"}:
+        return features
+    facts = dict(re.findall(r"(\w+)=(\w+)", description))
+    # A compute shader must be able both to use matrices and to ask for a subgroup size.
+    if not int(facts["stages"], 0) & int(facts["requiredSubgroupSizeStages"], 0) & _COMPUTE_STAGE:
+        return features
+    least, most = int(facts["minSubgroupSize"]), int(facts["maxSubgroupSize"])
+    sizes = {f"subgroup{size}" for size in range(least, most + 1) if size.bit_count() == 1}
+    return features | sizes | matrix_features(description.splitlines()[0].removeprefix("name: "))
 
 
 def rocm_features(description: str) -> frozenset[str]:
@@ -41,11 +54,15 @@ def rocm_features(description: str) -> frozenset[str]:
 
 
 def cuda_features(index: int) -> frozenset[str]:
-    """`sm_N` for the device's compute capability and each earlier one, whose PTX it also runs."""
+    """`sm_N` for the device's compute capability and each earlier one, whose PTX it also runs.
+
+    `sm_Na` stands for the instructions that only this very capability has.
+    """
     driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     driver.cuDeviceGet(ctypes.byref(device), index)
     # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
     driver.cuDeviceGetAttribute(ctypes.byref(major), 75, device)
     driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, device)
-    return frozenset(f"sm_{level}" for level in range(10 * major.value + minor.value + 1))
+    own = 10 * major.value + minor.value
+    return frozenset([*(f"sm_{level}" for level in range(own + 1)), f"sm_{own}a"])

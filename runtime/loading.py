@@ -4,12 +4,12 @@ import hashlib
 import warnings
 from collections.abc import Sequence
 
-from quiree.runtime import files, trees
+from quiree.runtime import files
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.cases import run_check
 from quiree.runtime.devices import DRIVERS, Device, Request, open_device
 from quiree.runtime.errors import CheckError, TargetError
-from quiree.runtime.manifest import Build
+from quiree.runtime.manifest import Build, Manifest
 from quiree.runtime.model_cases import run_model_check
 from quiree.runtime.module import Module
 from quiree.runtime.target_names import VARIANT_NAMES, unknown_variant
@@ -72,27 +72,50 @@ def load_bundle(bundle: Bundle, target: str | None) -> Module:
     build, device = min(usable, key=lambda pair: (pair[1].emulated, pair[1].is_software))
     if device.emulated:
         warnings.warn(f"JAX sees no TPU, so {build.variant} is emulated on the CPU, slowly", stacklevel=3)
-    module = open_build(bundle, build, device)
-    _check_once(bundle, build, device, module)
-    return module
+    plain = _plain_beside(build, builds)
+    if plain:
+        try:
+            return _open_checked(bundle, build, device)
+        except (CheckError, TargetError) as error:
+            warnings.warn(f"plain Vulkan takes the place of {build.variant}: {error}", stacklevel=3)
+            build = plain
+    return _open_checked(bundle, build, device)
 
 
-def _check_once(bundle: Bundle, build: Build, device: Device, module: Module) -> None:
-    manifest = bundle.manifest
+def _plain_beside(build: Build, builds: Sequence[Build]) -> Build | None:
+    """For a build with cooperative matrices, the one without."""
+    return next((b for b in builds if b is not build and b.variant == build.target == "vulkan"), None)
+
+
+def _entries_to_check(manifest: Manifest, build: Build) -> list[str]:
+    """One for each kind of cooperative matrix that the build uses, or else its smallest entry."""
+
+    def argument_bytes(name: str) -> int:
+        return sum(tensor.nbytes for _, tensor in manifest.programs[manifest.entries[name].program].leaves())
+
+    names, smallest = sorted(manifest.entries, key=argument_bytes), dict[str, str]()
+    for name in names:
+        program = manifest.entries[name].program
+        for symbol in manifest.programs[program].symbols(program):
+            for kernel in (kernel for choice in build.choices[symbol] for kernel in choice.kernels):
+                if kernel.startswith("cooperative"):
+                    smallest.setdefault(kernel, name)
+    return list(dict.fromkeys(smallest.values())) or names[:1]
+
+
+def _open_checked(bundle: Bundle, build: Build, device: Device) -> Module:
+    manifest, module = bundle.manifest, open_build(bundle, build, device)
     key = hashlib.sha256("\n".join([*manifest.files.values(), build.variant, device.identity]).encode())
     record = files.cache_folder("verdicts") / key.hexdigest()
     if files.recall(record) == b"pass":
-        return
-
-    def argument_bytes(name: str) -> int:
-        parameters = manifest.programs[manifest.entries[name].program].parameters
-        return sum(tensor.nbytes for parameter in parameters for tensor in trees.tensors(parameter.tree))
-
-    name = "step" if manifest.model else min(manifest.entries, key=argument_bytes)
-    for outcome in (run_model_check if manifest.model else run_check)(bundle, name, module, quick=True):
-        if outcome.verdict.problem:
-            raise CheckError(
-                f"{bundle.folder} gives a wrong answer on {build.variant} ({device.name}), so it was not "
-                f"loaded. {name}: {outcome.verdict.problem}. `quiree parity` on the bundle shows more"
-            )
+        return module
+    check = run_model_check if manifest.model else run_check
+    for name in ["step"] if manifest.model else _entries_to_check(manifest, build):
+        for outcome in check(bundle, name, module, quick=True):
+            if outcome.verdict.problem:
+                raise CheckError(
+                    f"{bundle.folder} gives a wrong answer on {build.variant} ({device.name}), so it was not "
+                    f"loaded. {name}: {outcome.verdict.problem}. `quiree parity` on the bundle shows more"
+                )
     files.remember(record, b"pass")
+    return module

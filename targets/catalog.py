@@ -19,6 +19,8 @@ VARIANTS: dict[str, Variant] = {
 def _defaults(target: str) -> list[Variant]:
     if target == "cuda":
         return [VARIANTS["cuda:sm_90"], VARIANTS["cuda:sm_80"]]
+    if target == "vulkan":
+        return [VARIANTS["vulkan:coopmat"], VARIANTS["vulkan"]]
     variants = [variant for variant in VARIANTS.values() if variant.target == target]
     if target == "rocm":
         try:

@@ -13,6 +13,7 @@ from quiree.ops.op import Op
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
 from quiree.targets.builder import Backend, Buffer, Index, as_index, clamp
+from quiree.targets.builder.matrices import MatrixUnit
 
 if TYPE_CHECKING:
     from quiree.targets.tuning import Table
@@ -25,6 +26,10 @@ _kernels: dict[tuple[str, str], Kernel] = {}
 
 class DeclinedError(Exception):
     """A kernel does not take this call. The message says why, and `quiree inspect` shows it."""
+
+
+class SlowerError(DeclinedError):
+    """The next kernel is much slower, so `quiree inspect` shows the message even where that one is taken."""
 
 
 class Layout(Protocol):
@@ -51,7 +56,10 @@ class Variant:
     backend: Backend
     # Packages under `quiree.targets`, in the order in which their kernels are asked.
     kernel_packages: tuple[str, ...]
+    # The compilers that its kernels use besides IREE, with their versions.
+    tools: tuple[str, ...] = ()
     layout: Layout | None = None
+    matrices: MatrixUnit | None = None
     tuning: "Table | None" = None
 
     @property

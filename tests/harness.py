@@ -37,6 +37,8 @@ def computed_on_device(module, value):
 
 def assert_parity(sources, target, *, tuned=True):
     """`target` is a name or a variant. With `tuned`, no op may fall back on its portable form."""
+    if target == "vulkan":  # Its other variant would be compiled, and not run.
+        target = first_that_runs(target)[0]
     variants = resolve(target) if isinstance(target, str) else [target]
     report, manifest = assert_compiled_parity(Compiled(sources, variants))
     assert {row.entry for row in report.rows if row.status == "pass"} == {source.name for source in sources}

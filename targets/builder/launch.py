@@ -16,8 +16,11 @@ from quiree.targets.builder.memory import Buffer, unit_type
 
 # The custom call that the compiler turns into a dispatch, and the stand-in for its symbol.
 DISPATCH = "quiree.dispatch"
-_UNNAMED = "unnamed_kernel"
+UNNAMED = "unnamed_kernel"
 _MAX_WORKGROUPS = 65535
+# IREE wants to be told of one shape, and makes no use of this one. The runtime checks the real ones.
+_USES_MATRICES = """attributes {
+    iree.spirv.coopmatrix.type = [f16, f32], iree.spirv.coopmatrix.shape = array<i64: 16, 16, 16>}"""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Blocks:
     threads: int
     # Otherwise NVIDIA's assembler may spill a few, to fit one more workgroup on a multiprocessor.
     all_registers: bool = False
+    # For a kernel with cooperative matrices, the threads that Vulkan must put in a subgroup.
+    subgroup_size: int | None = None
 
     def count_region(self) -> str:
         if max(self.counts) > _MAX_WORKGROUPS:
@@ -83,17 +88,27 @@ def launch(
         body(*given, *remaining)
 
     source = _executable(backend, grid, bindings, read_only, fill)
+    return dispatch(name, source, arrays, outputs, len(updated))
+
+
+def dispatch(
+    name: str, source: str, arrays: Sequence[Any], outputs: Sequence[Tensor], updated: int, constants: int = 0
+) -> list[jax.Array]:
+    """Calls the executable `UNNAMED` in `source`, which changes the last `updated` of `arrays` in place.
+
+    It also gets so many `constants`, all zero.
+    """
     symbol = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
-    results = bindings[read_only:]
+    read_only = len(arrays) - updated
+    results = [*arrays[read_only:], *outputs]
     call = jax.ffi.ffi_call(
         DISPATCH,
         [jax.ShapeDtypeStruct(result.shape, _signed(result.dtype)) for result in results],
-        input_output_aliases={read_only + index: index for index in range(len(updated))},
+        input_output_aliases={read_only + index: index for index in range(updated)},
     )
     signed = [jax.lax.bitcast_convert_type(array, _signed(array.dtype)) for array in arrays]
-    raw = call(
-        *signed, name=name, symbol=symbol, source=source.replace(_UNNAMED, symbol), updated=len(updated)
-    )
+    source = source.replace(UNNAMED, symbol)
+    raw = call(*signed, name=name, symbol=symbol, source=source, updated=updated, constants=constants)
     return [
         jax.lax.bitcast_convert_type(array, result.dtype) for array, result in zip(raw, results, strict=True)
     ]
@@ -124,17 +139,20 @@ def _executable(
     layout = f"#hal.pipeline.layout<bindings = [{listed}], flags = Indirect>"
     unspilled = backend == "llvmgpu" and isinstance(grid, Blocks) and grid.all_registers
     hint = "nvvm.minctasm = 1 : i32," if unspilled else ""
+    size = grid.subgroup_size if isinstance(grid, Blocks) else None
+    subgroups, matrices = (f" subgroup_size = {size}", _USES_MATRICES) if size else ("", "")
     with mlir_context(), ir.Location.unknown():
         module = ir.Module.parse(f"""
-          hal.executable.source private @{_UNNAMED} {{
-            hal.executable.export public @{_UNNAMED} ordinal(0) layout({layout})
+          hal.executable.source private @{UNNAMED} {{
+            hal.executable.export public @{UNNAMED} ordinal(0) layout({layout})
                 count(%device: !hal.device) -> (index, index, index) {{
               {grid.count_region()}
               hal.return %x, %y, %z : index, index, index
-            }}
+            }} {matrices}
             builtin.module {{
-              func.func @{_UNNAMED}() attributes {{{hint} translation_info = #iree_codegen.translation_info<
-                  pipeline = #iree_codegen.no_pipeline workgroup_size = [{grid.threads}, 1, 1]>}} {{ return }}
+              func.func @{UNNAMED}() attributes {{{hint} translation_info = #iree_codegen.translation_info<
+                  pipeline = #iree_codegen.no_pipeline
+                  workgroup_size = [{grid.threads}, 1, 1]{subgroups}>}} {{ return }}
             }}
           }}""")
         function = (

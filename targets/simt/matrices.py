@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from quiree.runtime.dtypes import F32, I8, I32, SHORT_NAMES, U8, U32, DType
+from quiree.runtime.dtypes import BF16, F32, I8, I32, SHORT_NAMES, U8, U32, DType
 from quiree.runtime.quantized import AffineWeight
 from quiree.targets import builder as b
 from quiree.targets.builder.emit import current
@@ -35,6 +35,13 @@ class Run:
             sums = _add_outer(self[column], x[column], sums)
         return list(sums)
 
+    def scaled(self, factor: b.Value) -> "Run":
+        return Run([column * factor for column in self._columns])
+
+    def bound(self) -> b.Value:
+        """The `magnitude_bits` of a float that no column exceeds."""
+        return functools.reduce(b.maximum, map(b.magnitude_bits, self._columns))
+
 
 # `read(first_row, rows, first_column, columns)`. The columns start at a multiple of their count.
 Reader = Callable[[b.Index, int, b.Index, int], Run]
@@ -61,7 +68,19 @@ class Matrix(Protocol):
     def format(self) -> str:
         """Its name in tuning tables."""
 
+    @property
+    def fits_f16(self) -> bool:
+        """Whether every value that it can hold is also an f16's."""
+
     def reader(self, *buffers: b.Buffer) -> Reader: ...
+
+
+def read_padded(read: Reader, row: b.Index, first: b.Value, count: int, k: int, depth: int) -> Run:
+    """A run of one row, which is padded with zeros from `k` columns to a multiple of `depth`."""
+    if -(-k // count) * count % depth == 0:
+        return read(row, 1, first, count)
+    values = read(row, 1, b.minimum(first, (k - 1) // count * count), count)
+    return Run([b.where(first < k, values[column], 0) for column in range(count)])
 
 
 def multiply_add(first: b.Value, second: b.Value, sums: b.Value) -> b.Value:
@@ -137,6 +156,10 @@ class Dense:
     def format(self) -> str:
         return SHORT_NAMES[self.array.dtype]
 
+    @property
+    def fits_f16(self) -> bool:
+        return self.array.dtype not in (BF16, F32)
+
     def reader(self, *buffers: b.Buffer) -> Reader:
         (buffer,) = buffers
         if buffer.dtype != I8:
@@ -160,6 +183,7 @@ class Int8Words:
     dtype = I32
     run = _ACCESS_BYTES // 4
     format = "int8x4"
+    fits_f16 = True
 
     @property
     def arrays(self) -> Sequence[Any]:
@@ -196,6 +220,13 @@ class _AffineRun(Run):
         code, lift = self._lifted_code(column)
         return b.fma(code - lift, self._scale, self._offset)
 
+    def scaled(self, factor: b.Value) -> Run:
+        return _AffineRun(self._words, self._scale * factor, self._offset * factor)
+
+    def bound(self) -> b.Value:
+        """It leaves the codes unread."""
+        return Run([self._offset, b.fma(2.0**self._bits - 1, self._scale, self._offset)]).bound()
+
     def _lifted_code(self, column: int) -> tuple[b.Value, float]:
         """Neighbours that fit the mantissa's top byte share one shift. Lower bits would cost precision."""
         together = 8 // self._bits
@@ -227,6 +258,7 @@ class Affine:
     weight: AffineWeight
     dtype = F32
     run = 32
+    fits_f16 = False
 
     @property
     def arrays(self) -> Sequence[Any]:

@@ -11,7 +11,7 @@ import msgspec
 from quiree.targets import builder as b
 from quiree.targets.simt.product import Operands, Product
 from quiree.targets.simt.workgroups import MULTIPROCESSORS, THREADS, Job, each_item
-from quiree.targets.tuning import tuned
+from quiree.targets.tuning import candidates, tuned
 from quiree.targets.variant import Site
 
 # Enough threads, and so loads in flight, to hide the latency of memory.
@@ -22,6 +22,8 @@ _MAX_SUMS = 16
 _NARROW_TEAM = 32
 # A wider team's sums are first folded into this many.
 _FOLDED = 8
+
+candidates("matvec", size=(8, 16, 32, 64, 128), columns=(1, 2, 4, 8, 16), tokens=(1, 2, 3, 4))
 
 
 class Teams(msgspec.Struct, frozen=True):

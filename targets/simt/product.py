@@ -55,6 +55,11 @@ class Choice:
     def varies(self) -> bool:
         return self.indices is not None and self.indices.size > 1
 
+    def matrix(self, indices: b.Buffer | None, product: b.Index) -> b.Index:
+        if indices is None:
+            return 0
+        return b.as_index(b.clamp(indices[product if self.varies else 0], 0, self.matrices - 1))
+
 
 @dataclass(frozen=True)
 class Operands:
@@ -67,6 +72,8 @@ class Operands:
     # `store(sums, row, column)`, for a row below `live_rows`.
     store: Callable[[Sequence[b.Value], b.Value, b.Value], None]
     live_rows: b.Index
+    # The kernel's own arrays.
+    extras: Sequence[b.Buffer | None] = ()
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,8 @@ class Product:
         block: tuple[int, int],
         threads: int,
         body: Callable[[Operands, b.Value, b.Value], None],
+        extras: Sequence[Any] = (),
+        subgroup_size: int | None = None,
     ) -> Job:
         """Will run `body(operands, first_row, first_column)` on each live `block` of the result."""
         (rows, columns), choice = block, self.choice
@@ -114,6 +123,7 @@ class Product:
             self.x.arrays,
             self.prologue.arrays,
             self.epilogue.arrays,
+            extras,
             *(w.arrays for w in self.weights),
         ]
 
@@ -121,14 +131,11 @@ class Product:
             number: b.Value, live: b.Buffer | None, indices: b.Buffer | None, *rest: b.Buffer
         ) -> None:
             remaining = iter(rest)
-            x, before, after, *weights = ([next(remaining) for _ in group] for group in groups)
+            x, before, after, own, *weights = ([next(remaining) for _ in group] for group in groups)
             (result,) = remaining
 
             def matrix_start(product: b.Index) -> b.Index:
-                if indices is None:
-                    return 0
-                index = indices[product if choice.varies else 0]
-                return b.as_index(b.clamp(index, 0, choice.matrices - 1)) * self.n
+                return choice.matrix(indices, product) * self.n
 
             def store(sums: Sequence[b.Value], row: b.Value, column: b.Value) -> None:
                 result[row * self.n + column] = self.epilogue.finish(sums, row, column, *after)
@@ -141,8 +148,8 @@ class Product:
                 readers = [
                     weight.reader(*buffers) for weight, buffers in zip(self.weights, weights, strict=True)
                 ]
-                body(Operands(read_x, readers, matrix_start, store, live_rows), first_row, first_column)
+                body(Operands(read_x, readers, matrix_start, store, live_rows, own), first_row, first_column)
 
         inputs = [site.live, choice.indices, *(array for group in groups for array in group)]
         count = row_blocks * -(-self.n // columns)
-        return Job(name, count, threads, workgroup, inputs, self.result)
+        return Job(name, count, threads, workgroup, inputs, self.result, subgroup_size)

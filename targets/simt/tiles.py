@@ -6,21 +6,25 @@ that they read neighbouring banks and write neighbouring elements.
 """
 
 import itertools
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 import msgspec
 
 from quiree.runtime.dtypes import DType
 from quiree.targets import builder as b
-from quiree.targets.simt.matrices import Reader, multiply_add
+from quiree.targets.simt.matrices import Reader, multiply_add, read_padded
 from quiree.targets.simt.product import Operands, Product
 from quiree.targets.simt.workgroups import MULTIPROCESSORS, Job, each_item
-from quiree.targets.tuning import tuned
+from quiree.targets.tuning import candidates, tuned
 from quiree.targets.variant import Site
 
 # Scratch is read four values of K, 16 bytes, at a time.
 _QUAD = 4
-_SCRATCH_BYTES = 32 << 10
+SCRATCH_BYTES = 32 << 10
 _SMALLEST, _LARGEST = 16, 128
+
+candidates("tiled", tokens=(16, 32, 64, 128), columns=(16, 32, 64, 128), depth=(16, 32, 64))
 
 
 class Tile(msgspec.Struct, frozen=True):
@@ -34,9 +38,20 @@ class Tile(msgspec.Struct, frozen=True):
 _DEFAULTS = (Tile(64, 128, 32), Tile(32, 64, 32), Tile(32, 32, 32))
 
 
-def _default_tile(product: Product) -> Tile:
-    """The largest that the rows fill and that leaves no multiprocessor idle."""
-    for tile in _DEFAULTS:
+class _Sized(Protocol):
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def columns(self) -> int: ...
+
+
+_Tile = TypeVar("_Tile", bound=_Sized)
+
+
+def largest_filled(tiles: Sequence[_Tile], product: Product) -> _Tile:
+    """The first that the rows fill and that leaves no multiprocessor idle, or else the last."""
+    for tile in tiles:
         count = -(-product.rows // tile.tokens) * -(-product.n * len(product.weights) // tile.columns)
         if count >= MULTIPROCESSORS and product.rows > tile.tokens // 2:
             break
@@ -49,7 +64,7 @@ def _fitted(tile: Tile, product: Product) -> Tile:
         min(max(1 << max(size, 1).bit_length() - 1, least), _LARGEST)
         for size, least in ((tile.tokens, _SMALLEST), (tile.columns, _SMALLEST), (tile.depth, product.run))
     )
-    while (tokens + columns + 1 + len(product.weights)) * depth * 4 > _SCRATCH_BYTES:
+    while (tokens + columns + 1 + len(product.weights)) * depth * 4 > SCRATCH_BYTES:
         tokens, depth = (tokens, depth // 2) if depth > product.run else (tokens // 2, depth)
     return Tile(tokens, columns, depth)
 
@@ -71,17 +86,11 @@ class _Slice:
         runs = self._depth // run
         for item in each_item(self._rows * runs, threads):
             row, column = item // runs, start + item % runs * run
-            ragged = -(-k // run) % runs != 0
-            values = read(
-                b.minimum(first + row, last),
-                1,
-                b.minimum(column, (k - 1) // run * run) if ragged else column,
-                run,
-            )
+            values = read_padded(read, b.minimum(first + row, last), column, run, k, self._depth)
             for quad in range(run // _QUAD):
                 four = b.stack([values[quad * _QUAD + lane] for lane in range(_QUAD)])
                 at = self._at(row, item % runs * (run // _QUAD) + quad)
-                self._values.store(at, b.where(column < k, four, 0) if ragged else four)
+                self._values.store(at, four)
 
     def quads(self, first: b.Value, count: int, quad: b.Value) -> list[b.Value]:
         """Those of `count` rows that are spread evenly from `first` on."""
@@ -90,7 +99,8 @@ class _Slice:
 
 
 def tiled(site: Site, product: Product, tile: Tile | None = None) -> Job:
-    tile = _fitted(tile or tuned(site.variant, "tiled", _default_tile(product), **product.facts), product)
+    default = largest_filled(_DEFAULTS, product)
+    tile = _fitted(tile or tuned(site.variant, "tiled", default, **product.facts), product)
     weights, k, dtype = len(product.weights), product.x.k, product.x.dtype
     side = 8 if tile.tokens * tile.columns > 64 * 64 else 4
     down, across = tile.tokens // side, tile.columns // side

@@ -28,6 +28,7 @@ class Job:
     body: Callable[..., None]
     inputs: Sequence[Any]
     output: Tensor
+    subgroup_size: int | None = None
 
 
 def launch_jobs(site: Site, jobs: Sequence[Job]) -> list[jax.Array]:
@@ -45,7 +46,7 @@ def launch_jobs(site: Site, jobs: Sequence[Job]) -> list[jax.Array]:
             first += job.count
 
     (threads,) = {job.threads for job in jobs}
-    grid = b.Blocks((across, layers), threads)
+    grid = b.Blocks((across, layers), threads, subgroup_size=jobs[0].subgroup_size)
     return b.launch(jobs[0].name, site.variant.backend, grid, numbered, inputs, [job.output for job in jobs])
 
 
