@@ -42,8 +42,7 @@ def check_case(
     jitted = jax.jit(function)
 
     def run(leaves: Sequence[HostArray]) -> list[HostArray]:
-        remaining = iter(leaves)
-        arguments = _fill(list(examples), lambda: next(remaining))
+        arguments = _fill(examples, leaves)
         with jax.default_device(jax.devices("cpu")[0]):
             return [np.asarray(leaf) for leaf in trees.leaves(jitted(*arguments))]
 
@@ -81,22 +80,19 @@ def _draw_inputs(
     drawn: list[HostArray] = []
     given = _given_arrays(examples)
     bounded = [guard for guard in signature.guards if guard.check == indices_below.__name__]
-    for parameter in signature.parameters:
-        for name, part in trees.records_and_tensors(parameter.tree, parameter.name):
-            if trees.is_affine(part) and given[len(drawn)] is None:
-                like = trees.build(part, lambda tensor: tensor)
-                shape = (*like.packed.shape[:-1], like.k)
-                drawn += draw.affine(shape, like.scales.dtype, like.bits, like.group_size).arrays()
-                continue
-            for tensor in trees.tensors(part):
-                sized = tensor.with_rows(check_rows(signature.buckets)) if parameter.rows else tensor
-                example = given[len(drawn)]
-                low, high = _range(tensor, None if example is None else to_host(example, name), unknown_range)
-                if counts := [
-                    int(guard.limits["count"]) for guard in bounded if guard.leaves == (len(drawn),)
-                ]:
-                    low, high = 0, min(counts)
-                drawn.append(draw.uniform(sized.shape, sized.dtype, low, high))
+    for parameter, name, part in signature.parts():
+        if trees.is_affine(part) and given[len(drawn)] is None:
+            like = trees.stand_in(part)
+            shape = (*like.packed.shape[:-1], like.k)
+            drawn += draw.affine(shape, like.scales.dtype, like.bits, like.group_size).arrays()
+            continue
+        for tensor in trees.tensors(part):
+            sized = tensor.with_rows(check_rows(signature.buckets)) if parameter.rows else tensor
+            example = given[len(drawn)]
+            low, high = _range(tensor, None if example is None else to_host(example, name), unknown_range)
+            if counts := [int(guard.limits["count"]) for guard in bounded if guard.leaves == (len(drawn),)]:
+                low, high = 0, min(counts)
+            drawn.append(draw.uniform(sized.shape, sized.dtype, low, high))
     for guard in signature.guards:
         try:
             GUARDS[guard.check](*(drawn[leaf] for leaf in guard.leaves), **guard.limits)
@@ -135,7 +131,7 @@ def _check_rows_are_independent(
 ) -> None:
     """Reordering and repeating rows of the inputs must do the same to the results."""
     order = np.arange(check_rows(signature.buckets))[::-1] // 2
-    is_rows = [parameter.rows for parameter in signature.parameters for _ in trees.tensors(parameter.tree)]
+    is_rows = [parameter.rows for parameter, _ in signature.leaves()]
     moved = run([leaf[order] if flag else leaf for leaf, flag in zip(inputs, is_rows, strict=True)])
     for result, actual in zip(results, moved, strict=True):
         expected, actual = (
@@ -180,17 +176,16 @@ def _integer_answer(plain: HostArray, nearby: list[HostArray]) -> Answer:
     return Answer(np.stack([plain, *others]), plain.dtype, None, plain.size // 50 if others else 0)
 
 
-def _fill(value: Any, next_leaf: Callable[[], Any]) -> Any:
-    if isinstance(value, PackedWeight):
-        return trees.build(value.record, lambda _: next_leaf())
-    if type(value) in (int, float):  # It must stay weakly typed.
-        return next_leaf().item()
-    parts = trees.children(value, "")
-    return (
-        next_leaf()
-        if parts is None
-        else trees.with_parts(value, [_fill(part, next_leaf) for _, part in parts])
-    )
+def _fill(examples: Sequence[Any], leaves: Sequence[HostArray]) -> Any:
+    remaining = iter(leaves)
+
+    def fill(example: Any, _: str) -> Any:
+        if isinstance(example, PackedWeight):
+            return trees.unflatten(example.record, remaining)
+        # A Python number must stay weakly typed.
+        return next(remaining).item() if type(example) in (int, float) else next(remaining)
+
+    return trees.map_leaves(fill, list(examples), "", whole=PackedWeight)
 
 
 def _float_answer(plain: HostArray, precise: HostArray) -> Answer:

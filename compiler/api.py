@@ -82,11 +82,10 @@ class Jitted:
     def put(self, value: Any) -> Any:
         """Like a module's `put`. The result suits every function on the same variant."""
         with about("put"):
+            arrays = trees.map_leaves(arguments.scalar_array, value, "value", whole=AffineWeight)
             weights = {
-                trees.show(part): trees.build(part, lambda tensor: tensor)
-                for _, part in trees.records_and_tensors(
-                    trees.describe(_with_arrays(value, "value")), "value"
-                )
+                trees.show(part): trees.stand_in(part)
+                for _, part in trees.records_and_tensors(trees.describe(arrays), "value")
                 if trees.is_affine(part)
             }
         key = tuple(weights)
@@ -137,14 +136,6 @@ def jit(
     tuning: a file that `quiree tune` wrote.
     """
     return Jitted(function, target, tuning, donate=donate)
-
-
-def _with_arrays(value: Any, name: str) -> Any:
-    """Python's numbers become scalar arrays."""
-    parts = None if isinstance(value, AffineWeight) else trees.children(value, name)
-    if parts is None:
-        return arguments.scalar_array(value, name)
-    return trees.with_parts(value, [_with_arrays(part, part_name) for part_name, part in parts])
 
 
 def _shape_key(value: Any) -> Any:

@@ -52,16 +52,13 @@ def _on_inputs(signature: Signature, variant: Variant) -> tuple[dict[int, int], 
     """The aliases and the donated leaves, renumbered for a function that takes weights packed."""
     input_of: list[int] = []
     donated: list[int] = []
-    for parameter in signature.parameters:
-        for _, part in trees.records_and_tensors(parameter.tree, parameter.name):
-            first, count = input_of[-1] + 1 if input_of else 0, len(trees.tensors(part))
-            inputs = (
-                [first] * count
-                if variant.layout and trees.is_affine(part)
-                else list(range(first, first + count))
-            )
-            input_of += inputs
-            donated += inputs if parameter.donated and not trees.is_affine(part) else []
+    for parameter, _, part in signature.parts():
+        first, count = input_of[-1] + 1 if input_of else 0, len(trees.tensors(part))
+        inputs = (
+            [first] * count if variant.layout and trees.is_affine(part) else list(range(first, first + count))
+        )
+        input_of += inputs
+        donated += inputs if parameter.donated and not trees.is_affine(part) else []
     return {result: input_of[leaf] for result, leaf in signature.aliases.items()}, donated
 
 
@@ -71,8 +68,7 @@ def _add_packers(linker: Linker, programs: Mapping[str, Program], variant: Varia
     weights = {
         trees.show(part): part
         for program in programs.values()
-        for parameter in program.signature.parameters
-        for _, part in trees.records_and_tensors(parameter.tree, parameter.name)
+        for _, _, part in program.signature.parts()
         if trees.is_affine(part)
     }
     packers = []

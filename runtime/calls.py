@@ -81,21 +81,20 @@ class Program:
         # For each input of the function, its first leaf, and what packs three leaves into it.
         self.sources: list[tuple[int, Program | None]] = []
         inputs: list[Tensor] = []
-        for parameter in signature.parameters:
-            for leaf_name, part in trees.records_and_tensors(parameter.tree, parameter.name):
-                packer = next((packer for packer in build.packers if packer.weight == part), None)
-                named = list(trees.named_leaves(trees.build(part, lambda tensor: tensor), leaf_name))
-                if packer:
-                    self.sources.append((len(self.leaves), packing_program(executable, build, packer)))
-                    inputs.append(packer.packed)
-                for full_name, tensor in named:
-                    if not packer:
-                        self.sources.append((len(self.leaves), None))
-                        inputs.append(tensor)
-                    self.leaves.append(Slot(tensor))
-                    self.names.append(full_name)
-                    self.is_rows.append(parameter.rows)
-                    self.is_donated.append(parameter.donated and not packer)
+        for parameter, leaf_name, part in signature.parts():
+            packer = next((packer for packer in build.packers if packer.weight == part), None)
+            named = list(trees.named_leaves(trees.stand_in(part), leaf_name))
+            if packer:
+                self.sources.append((len(self.leaves), packing_program(executable, build, packer)))
+                inputs.append(packer.packed)
+            for full_name, tensor in named:
+                if not packer:
+                    self.sources.append((len(self.leaves), None))
+                    inputs.append(tensor)
+                self.leaves.append(Slot(tensor))
+                self.names.append(full_name)
+                self.is_rows.append(parameter.rows)
+                self.is_donated.append(parameter.donated and not packer)
         self.results = list(map(Slot, trees.tensors(signature.result)))
         self.functions = [
             Function(

@@ -88,7 +88,7 @@ class CheckCase:
 
     def judge(self, tokens: int | None, result: Any, *, skip_repeats: bool = False) -> Iterator[Outcome]:
         """With `skip_repeats`, rows that have the bits of an earlier one with their input are passed over."""
-        outputs = trees.named_leaves(trees.build(self.signature.result, lambda tensor: tensor), "result")
+        outputs = trees.named_leaves(trees.stand_in(self.signature.result), "result")
         for (output, tensor), (stored, rule), leaf in zip(
             outputs, self._answers, trees.leaves(result), strict=True
         ):

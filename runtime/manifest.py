@@ -1,6 +1,7 @@
 """What a bundle's `manifest.json` says."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from quiree.runtime.guards import Limits
 from quiree.runtime.samples import Sample
-from quiree.runtime.trees import Record, Tensor, Tree
+from quiree.runtime.trees import Record, Tensor, Tree, records_and_tensors, tensors
 
 FORMAT = 1
 
@@ -39,6 +40,16 @@ class Signature(Struct, frozen=True):
     guards: tuple[Guard, ...] = ()
     # Leaves of the result that are leaves of the arguments, updated in place.
     aliases: dict[int, int] = {}
+
+    def parts(self) -> Iterator[tuple[Parameter, str, Record | Tensor]]:
+        """Each array and whole quantized record of the arguments, with its parameter and its name."""
+        for parameter in self.parameters:
+            for name, part in records_and_tensors(parameter.tree, parameter.name):
+                yield parameter, name, part
+
+    def leaves(self) -> list[tuple[Parameter, Tensor]]:
+        """In the order in which guards and aliases number them."""
+        return [(parameter, tensor) for parameter in self.parameters for tensor in tensors(parameter.tree)]
 
     def symbols(self, program: str) -> list[str]:
         """The names of the program's functions in a VMFB, one for each bucket."""
@@ -163,6 +174,8 @@ class Manifest(Struct, frozen=True):
     model: ModelInfo | None = None
     # Each file's SHA-256.
     files: dict[str, str] = {}
+    # Random weights, which are made on loading, by the names that entries are bound to.
+    drawn: dict[str, Sample] = {}
 
 
 def symbol_from(text: str) -> str:

@@ -64,7 +64,7 @@ def _check_signature(signature: Signature) -> None:
     _require(bool(buckets) or not any(p.rows for p in parameters), "it has rows but no buckets")
     for tree in (signature.result, *(parameter.tree for parameter in parameters)):
         _check_tree(tree)
-    leaves = range(sum(len(trees.tensors(parameter.tree)) for parameter in parameters))
+    leaves = range(len(signature.leaves()))
     named = [*signature.aliases.values(), *(leaf for guard in signature.guards for leaf in guard.leaves)]
     results = range(len(trees.tensors(signature.result)))
     _require(

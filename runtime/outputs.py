@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import platform
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,8 @@ from quiree.runtime.errors import ArgumentError
 _SCRATCH_PREFIX = ".quiree-scratch-"
 # Inside a scratch folder, while it replaces an output.
 _NEW, _EARLIER = "new", "earlier"
+# Locks may not reach another machine that shares the folder, so its scratch is kept this long.
+_STALE_SECONDS = 24 * 60 * 60
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -22,12 +26,16 @@ def scratch(parent: Path | None = None) -> Iterator[Path]:
     """Yields an empty folder for the block's duration, and removes those that killed processes left."""
     from filelock import FileLock  # It takes 40 ms to import, and loading a bundle has no use for it.
 
-    home = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent)).absolute()
+    prefix = f"{_SCRATCH_PREFIX}{zlib.crc32(os.fsencode(platform.node())):08x}-"
+    home = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
     try:
         for other in home.parent.glob(f"{_SCRATCH_PREFIX}*"):
             with suppress(OSError):
                 # `work` is made under the lock, so beside a free lock it has been abandoned.
-                if other.lstat().st_uid == home.stat().st_uid and (other / "work").exists():
+                lock_tells = other.name.startswith(prefix) and (other / "work").exists()
+                ours, theirs = home.stat(), other.lstat()
+                is_old = ours.st_mtime - theirs.st_mtime > _STALE_SECONDS
+                if theirs.st_uid == ours.st_uid and (lock_tells or is_old):
                     with FileLock(other / "lock", timeout=0):
                         _discard(other)
         with FileLock(home / "lock"):

@@ -115,7 +115,7 @@ class _ExportedProgram(Program):
         leaves = [
             (parameter, name, tensor)
             for parameter in signature.parameters
-            for name, tensor in trees.named_leaves(trees.build(parameter.tree, lambda t: t), parameter.name)
+            for name, tensor in trees.named_leaves(trees.stand_in(parameter.tree), parameter.name)
         ]
         self.names, self.leaves = [name for _, name, _ in leaves], [Slot(tensor) for *_, tensor in leaves]
         self.is_rows = [parameter.rows for parameter, *_ in leaves]

@@ -91,6 +91,14 @@ def with_parts(container: Any, parts: list[Any]) -> Any:
     return container and getattr(container, "_make", type(container))(parts)
 
 
+def map_leaves(change: Callable[[Any, str], Any], value: Any, name: str, whole: type | None = None) -> Any:
+    """`change` gets each leaf and its name. A container of the type `whole` counts as a leaf."""
+    parts = None if whole and isinstance(value, whole) else children(value, name)
+    if parts is None:
+        return change(value, name)
+    return with_parts(value, [map_leaves(change, part, part_name, whole) for part_name, part in parts])
+
+
 def describe(value: Any, name: str = "value") -> Tree:
     """The structure of arrays nested in tuples, lists, dicts and quantized records."""
     if value is None:
@@ -135,8 +143,13 @@ def unflatten(tree: Tree, values: Iterable[Any]) -> Any:
     return build(tree, lambda _: next(remaining))
 
 
+def stand_in(tree: Tree) -> Any:
+    """A value of this structure, whose leaves are the tensors themselves."""
+    return build(tree, lambda tensor: tensor)
+
+
 def tensors(tree: Tree) -> list[Tensor]:
-    return leaves(build(tree, lambda tensor: tensor))
+    return leaves(stand_in(tree))
 
 
 def records_and_tensors(tree: Tree, name: str) -> Iterator[tuple[str, Record | Tensor]]:
