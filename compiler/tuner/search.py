@@ -100,7 +100,8 @@ class Search:
 
     def for_elsewhere(self) -> tuple[list[Contest], Compiled]:
         """Each single change, then as many mixtures, since no second round will combine the winners."""
-        contests, sources = [], []
+        contests: list[Contest] = []
+        sources: list[Source] = []
         for done, subject in enumerate(self._subjects):
             # IREE then takes about twice as long as generating the kernels does.
             left = self._left()
@@ -134,7 +135,8 @@ class Search:
         row, in_force = subject.outcome.row, merged(self._earlier, new_rows(self.outcomes))
         workloads = {workload.name: workload for workload in subject.workloads}
         controls = {name: self._generate(workload, in_force) for name, workload in workloads.items()}
-        codes, candidates, sources = [[code.digest for code in controls.values()]], [], []
+        codes, candidates = [[code.digest for code in controls.values()]], []
+        sources: list[Source] = []
 
         def entry(name: str, label: str, rows: Sequence[Row]) -> Source:
             # The digest keeps one bundle's timings from being read as another's.
