@@ -113,7 +113,7 @@ class Search:
             sources += its_sources
         compiled = self._compile(list(zip(self._subjects, contests, strict=True)), sources)
         if compiled is None:
-            raise TargetError("there is no candidate to time; if the budget ran out, give a larger one")
+            raise TargetError("there is no candidate: no setting changes this code, or the budget ran out")
         return contests, compiled
 
     def _left(self) -> float:
