@@ -71,29 +71,26 @@ class AffineMatrix:
         )
         self._run = min(self._dot.longest_run(bits), self._digits.steps)
         self.lanes, self.tile_columns = self._lanes, self.tiling.block_columns
-        self.stream_columns = self._lanes * max(
-            self.tiling.streams // min(rows, self.tiling.stream_rows + 1), 1
-        )
+        self.streams = max(self.tiling.streams // min(rows, self.tiling.stream_rows + 1), 1)
 
     def stream(
-        self, weights: b.Buffer, matrix: b.Index, column: b.Value, rows: Rows, positions: Sequence[b.Index]
+        self,
+        weights: b.Buffer,
+        matrix: b.Index,
+        columns: Sequence[b.Value],
+        rows: Rows,
+        positions: Sequence[b.Index],
     ) -> list[list[b.Value]]:
         blocks, digits, lanes = self._blocks, self._digits, self._lanes
-        panels = self.stream_columns // lanes
+        panels, lead = len(columns), self.tiling.prefetch_bytes // (4 * len(columns))
         firsts = [
-            blocks.start(matrix, b.minimum(column // lanes + at, blocks.panels - 1), 0)
-            for at in range(panels)
+            blocks.start(matrix, b.minimum(column // lanes, blocks.panels - 1), 0) for column in columns
         ]
         sums = [[b.Variable(0.0, F32, lanes) for _ in firsts] for _ in positions]
-        lead = min(-(-self.tiling.prefetch_bytes // (4 * blocks.words)), blocks.groups)
         for group in b.loop(blocks.groups):
             starts = [first + group * blocks.words for first in firsts]
-            # Past its panel's end, a stream goes on in the panel that it will read next.
-            ahead = b.where(
-                group + lead < blocks.groups, b.as_index(lead), lead + (panels - 1) * blocks.groups
-            )
             for start in starts if lead else ():
-                blocks.prefetch(weights, start + ahead * blocks.words, level=1)
+                blocks.prefetch(weights, start + lead, level=1)
             records = [digits.record(rows, position, group) for position in positions]
             codes = zip(*(_codes(blocks, weights, start, digits.width) for start in starts), strict=True)
             dots = self._dots(lambda step, codes=codes: list(next(codes)), panels, rows, records, range)  # type: ignore[misc]

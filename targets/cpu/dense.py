@@ -118,7 +118,7 @@ class DenseMatrix:
     """`blocks` overrides the columns and the depth of a tile."""
 
     form: Form
-    lanes = _STREAM_COLUMNS
+    lanes, streams = _STREAM_COLUMNS, 1
 
     def __init__(
         self, variant: CpuVariant, weight: jax.Array, x: DType, rows: int, blocks: Sequence[int] | None = None
@@ -137,10 +137,7 @@ class DenseMatrix:
         # The same number of chunks, but of about equal length.
         self._chunk = -(-self._encoded.vectors // -(-self._encoded.vectors // self._chunk))
         wanted = min(blocks[1] if blocks else 64, most * _STREAM_COLUMNS // self._chunk)
-        self.stream_columns, self.tile_columns = (
-            _STREAM_COLUMNS,
-            max(wanted // _STREAM_COLUMNS, 1) * _STREAM_COLUMNS,
-        )
+        self.tile_columns = max(wanted // _STREAM_COLUMNS, 1) * _STREAM_COLUMNS
 
     def _weights(
         self, weights: b.Buffer, column: b.Index, vector: b.Index, count: int | None, ahead: int, level: int
@@ -174,9 +171,14 @@ class DenseMatrix:
             sums[row][column].set(self._arithmetic.step(sums[row][column], weight, x))
 
     def stream(
-        self, weights: b.Buffer, matrix: b.Index, column: b.Value, rows: Rows, positions: Sequence[b.Index]
+        self,
+        weights: b.Buffer,
+        matrix: b.Index,
+        columns: Sequence[b.Value],
+        rows: Rows,
+        positions: Sequence[b.Index],
     ) -> list[list[b.Value]]:
-        encoded = self._encoded
+        encoded, (column,) = self._encoded, columns
         totals = [b.Variable(encoded.initial(rows, position, _STREAM_COLUMNS)) for position in positions]
         for start in b.loop(0, encoded.vectors, self._chunk):
             sums = self._new_sums(len(positions))

@@ -40,7 +40,7 @@ class Tiling(msgspec.Struct, frozen=True):
     unroll: int = 4
     # The panels of weights that one row streams at once. Memory serves several streams faster than one.
     streams: int = 2
-    # How far ahead of a stream its weights are fetched.
+    # How far ahead weights are fetched, in all streams together.
     prefetch_bytes: int = 2048
     # Workgroups for each core, when there are tiles. More even out cores that run at different speeds.
     per_core: int = 8
@@ -67,16 +67,21 @@ class Matrix(Protocol):
     n: int
     form: Form
     tiling: Tiling
-    # The columns of the result that one call of `stream`, and of `tile`, gives.
-    stream_columns: int
+    # The columns of the result that one call of `tile` gives.
     tile_columns: int
-    # Of the vectors in which they come.
+    # Of a vector of sums, and how many vectors to ask of one call of `stream`.
     lanes: int
+    streams: int
 
     def stream(
-        self, weights: b.Buffer, matrix: b.Index, column: b.Value, rows: Rows, positions: Sequence[b.Index]
+        self,
+        weights: b.Buffer,
+        matrix: b.Index,
+        columns: Sequence[b.Value],
+        rows: Rows,
+        positions: Sequence[b.Index],
     ) -> list[list[b.Value]]:
-        """For each position, the vectors of its f32 sums."""
+        """For each position, a vector of its f32 sums from each of the columns."""
 
     def tile(
         self,
@@ -165,7 +170,7 @@ def matmul(
         prepared = Tensor.of([form.words(capacity)], I32)
         x = b.launch(f"{name}_prepare", "cpu", b.Cores(routing.rows), prepare_all, [*plan, *x], [prepared])
 
-    width = leader.stream_columns if streams else leader.tile_columns
+    width = leader.lanes * leader.streams if streams else leader.tile_columns
     spans = [-(-projection.matrices[0].n // width) for projection in projections]
 
     def multiply(*buffers: Any) -> None:
@@ -185,11 +190,12 @@ def matmul(
             segment, span = route.segment(item // sum(spans)), item % sum(spans)
             for worker, start, length in zip(workers, itertools.accumulate([0, *spans]), spans, strict=False):
                 with b.when((span >= start) & (span < start + length)):
-                    column = (span - start) * width
                     if streams:
-                        worker.stream(*segment, column, routing.rows)
+                        # Far apart, so that each is one long run. Neighbours confuse the prefetcher.
+                        places = (span - start + stream * length for stream in range(leader.streams))
+                        worker.stream(*segment, [place * leader.lanes for place in places], routing.rows)
                     else:
-                        worker.tile(*segment, column, routing.often_single)
+                        worker.tile(*segment, (span - start) * width, routing.often_single)
 
     arrays = [array for p in projections for array in (*(matrix.array for matrix in p.matrices), *p.extras)]
     results = [Tensor.of([routing.rows, p.matrices[0].n], p.dtype) for p in projections]
@@ -224,14 +230,16 @@ class _Worker:
     scratch: Scratch
     longest: int
 
-    def stream(self, matrix: b.Index, first: b.Index, count: b.Index, column: b.Value, rows: int) -> None:
+    def stream(
+        self, matrix: b.Index, first: b.Index, count: b.Index, columns: Sequence[b.Value], rows: int
+    ) -> None:
         positions = [first + row for row in range(rows)]
         pairs = zip(self.projection.matrices, self.weights, strict=True)
-        sums = [item.stream(weights, matrix, column, self.rows, positions) for item, weights in pairs]
+        sums = [item.stream(weights, matrix, columns, self.rows, positions) for item, weights in pairs]
         for row, position in enumerate(positions):
             with b.when(b.as_index(count) > row):
-                for number, vectors in enumerate(zip(*(of_matrix[row] for of_matrix in sums), strict=True)):
-                    self._store(position, column + number * vectors[0].lanes, list(vectors))
+                for column, *vectors in zip(columns, *(of_matrix[row] for of_matrix in sums), strict=True):
+                    self._store(position, column, vectors)
 
     def tile(
         self, matrix: b.Index, first: b.Index, count: b.Index, column: b.Value, often_single: bool
@@ -245,8 +253,8 @@ class _Worker:
         stop = b.minimum(column + width, leader.n)
         if often_single:
             with b.when(single):
-                for start in b.loop(column, stop, leader.stream_columns):
-                    self.stream(matrix, first, count, start, 1)
+                for start in b.loop(column, stop, lanes):
+                    self.stream(matrix, first, count, [start], 1)
         with b.when(~single):
             filled = []
             for number, (item, weights) in enumerate(
