@@ -103,7 +103,7 @@ def trace(
 def _specs(value: Any, name: str, bucket: int | None) -> Any:
     """Shapes alone: an array would bring its sharding, which IREE can't compile."""
     if isinstance(value, PackedWeight):
-        value = trees.build(value.record, lambda tensor: tensor)
+        value = trees.stand_in(value.record)
     parts = trees.children(value, name)
     if parts is not None:
         return trees.with_parts(value, [_specs(part, part_name, bucket) for part_name, part in parts])
@@ -184,7 +184,7 @@ def _origin(value: Any) -> Any | None:
     while (operation := producer(value)) is not None:
         if operation.name in ("stablehlo.reshape", "stablehlo.scatter", "stablehlo.dynamic_update_slice"):
             value = operation.operands[value.result_number]
-        elif (use := Use.of(operation)) and use.op.updates:
+        elif (use := Use.of(operation)) and value.result_number < len(use.leaves_of(use.op.updates)):
             value = use.leaves_of(use.op.updates)[value.result_number]
         else:
             return None

@@ -24,6 +24,7 @@ with needs_extra("compile", "quiree.ops"):
     from quiree.ops.layout import split_qkv, transpose_head_to_token
     from quiree.ops.norms import fused_add_rms_norm, rms_norm
     from quiree.ops.rope import qk_norm_rope, rope_qkv
+    from quiree.ops.rope_cache import rope_cache_update
     from quiree.ops.w8a8 import quantize_tensor, quantized_matmul
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "ragged_paged_attention",
     "residual_add",
     "rms_norm",
+    "rope_cache_update",
     "rope_qkv",
     "silu_mul",
     "split_qkv",

@@ -73,7 +73,7 @@ class Op:
     rows: tuple[int, ...] = ()
     # Rows affect each other, but row t of the result still belongs to row t of the first operand.
     first_operand_has_rows: bool = False
-    # The operand that each result replaces in place.
+    # The operands that its first results replace in place.
     updates: tuple[int, ...] = ()
     # Called like `function`, with shapes for all but indices. The bytes of new results are added to it.
     work: Callable[..., Work] = reads_all

@@ -278,15 +278,16 @@ def test_generating_needs_neither_jax_nor_the_compiler(model, folder):
     assert (finished.out, finished.err) == ("".join(model.stream("w3", max_tokens=5)), "")
 
 
-def test_a_layer_decodes_in_few_dispatches_of_tuned_kernels(folder):
+def test_a_layer_decodes_in_seven_dispatches_of_tuned_kernels(folder):
     (build,) = bundle.Bundle(folder).manifest.builds
     assert all(choice.kernels and not choice.note for choices in build.choices.values() for choice in choices)
     kernels = {choice.op: len(choice.kernels) for choice in build.choices["step_1"]}
     assert set(kernels) == {
-        "embedding_lookup", "norm_qkv", "rope_qkv", "kv_cache_update", "ragged_paged_attention",
-        "linear_residual", "gated_linear",
+        "embedding_lookup", "norm_qkv", "rope_cache_update", "ragged_paged_attention", "linear_residual",
+        "gated_linear",
     }  # fmt: skip
-    assert all(count == 1 for op, count in kernels.items() if op != "ragged_paged_attention")
+    # A layer has no embedding, and two residuals.
+    assert sum(kernels.values()) - kernels["embedding_lookup"] + kernels["linear_residual"] == 7
 
 
 def test_entries_share_one_copy_of_each_weight(folder, monkeypatch):

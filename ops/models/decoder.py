@@ -12,7 +12,7 @@ from quiree import ops
 from quiree.ops.models.config import Config, Experts, Layer
 from quiree.ops.models.weights import DOWNS, GATES, UPS, LayerWeights
 from quiree.runtime.dtypes import F32, DType
-from quiree.runtime.quantized import AffineWeight
+from quiree.runtime.quantized import AffineWeight, QuantizedKV
 
 # The index arrays of `kv_cache_update` and `ragged_paged_attention`, by their names there.
 Tables = Mapping[str, Any]
@@ -70,11 +70,15 @@ class Decoder:
         q, k, v = (
             x.reshape(len(h), -1, config.head_dim) for x in self._project(h, w, "input_layernorm", _QKV)
         )
-        q_norm, k_norm = w.get("self_attn.q_norm"), w.get("self_attn.k_norm")
-        q, new_kv = ops.rope_qkv(q, k, v, cos, sin, positions, q_norm, k_norm, eps=config.eps)
-        cache = ops.kv_cache_update(
-            new_kv, tables["slices"], cache, tables["num_slices"], page_size=self.page_size
-        )
+        heads, norms = (q, k, v, cos, sin, positions), (w.get("self_attn.q_norm"), w.get("self_attn.k_norm"))
+        places = tables["slices"], cache, tables["num_slices"]
+        if isinstance(cache, QuantizedKV):
+            q, new_kv = ops.rope_qkv(*heads, *norms, eps=config.eps)
+            cache = ops.kv_cache_update(new_kv, *places, page_size=self.page_size)
+        else:
+            cache, q = ops.rope_cache_update(
+                *heads, *places, *norms, eps=config.eps, page_size=self.page_size
+            )
         attended = ops.ragged_paged_attention(
             q,
             cache.reshape(cache.shape[0] // self.page_size, self.page_size, *cache.shape[1:]),

@@ -38,6 +38,17 @@ def kv_cache_append(
     return teams.launch("kv_cache_append", body, [cache_len, new_k, new_v], updated=[cache_k, cache_v])
 
 
+def read_slice(
+    slices: b.Buffer, column: b.Value, page_size: int, capacity: int, tokens: int
+) -> tuple[b.Value, b.Value, b.Value]:
+    """Its start in the cache, its start among the new rows, and its length: 0 unless it fits both."""
+    to, source, length = (slices[field * (slices.size // 3) + column] for field in range(3))
+    fits = (length > 0) & (length <= page_size)
+    for start, size in (to, capacity), (source, tokens):
+        fits &= (start >= 0) & (start <= size - length)
+    return to, source, b.where(fits, length, 0)
+
+
 @kernel(KV_CACHE_UPDATE)
 def kv_cache_update(
     site: Site,
@@ -67,11 +78,8 @@ def kv_cache_update(
 
     def body(new: b.Buffer, slices: b.Buffer, num_slices: b.Buffer, *cache: b.Buffer) -> None:
         for column in teams.each_run(b.clamp(num_slices[0], 0, columns)):
-            to, source, length = (slices[field * columns + column] for field in range(3))
-            fits = (length > 0) & (length <= page_size)
-            for start, size in (to, capacity), (source, tokens):
-                fits &= (start >= 0) & (start <= size - length)
-            for team in teams.each(b.as_index(b.where(fits, length, 0)) * rows_a_token):
+            to, source, length = read_slice(slices, column, page_size, capacity, tokens)
+            for team in teams.each(b.as_index(length) * rows_a_token):
                 source_row, cache_row = (b.as_index(at) * rows_a_token + team.index for at in (source, to))
                 write(team, new, source_row, cache, cache_row)
 
