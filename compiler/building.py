@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from quiree.compiler.tracing import Program
 from quiree.runtime.errors import ArgumentError, CompileError
 from quiree.runtime.manifest import Build, symbol_from
 from quiree.runtime.parity import Progress
+from quiree.targets.cuda.variant import NO_TRITON
 from quiree.targets.tpu import TpuVariant
 from quiree.targets.tuning import Table
 from quiree.targets.variant import Variant
@@ -53,7 +55,7 @@ def build_all(
             for part in (name, msgspec.json.encode(p.signature).decode(), _rows_text(p.tuning), *p.texts)
         ),
     )
-    keys = {v.name: cache.key_of(content, v.name, _rows_text(v.tuning), *v.flags) for v in variants}
+    keys = {v.name: cache.key_of(content, v.name, _rows_text(v.tuning), *v.tools, *v.flags) for v in variants}
     done: dict[str, Built] = {}
     pending: list[tuple[Variant, Lowered, Future[bytes]]] = []
     running: dict[tuple[str, ...], Future[bytes]] = {}
@@ -86,6 +88,11 @@ def build_all(
                 built = Built(build, built.vmfb, exports.contents)
             done[variant.name] = built
             cache.put(keys[variant.name], msgspec.msgpack.encode(done[variant.name]))
+    choices = (
+        choice for built in done.values() for chosen in built.build.choices.values() for choice in chosen
+    )
+    if any(NO_TRITON in choice.note for choice in choices):
+        warnings.warn(f"the CUDA build uses slower kernels: {NO_TRITON}", stacklevel=1)
     return [done[variant.name] for variant in variants]
 
 

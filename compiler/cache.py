@@ -1,21 +1,12 @@
-"""The disk cache of compiled code. An entry carries its own checksum, so a damaged one is a miss."""
+"""What the compiler's entries in the disk cache depend on."""
 
-import contextlib
 import functools
-import hashlib
 from importlib import metadata, resources
 from pathlib import Path
 
-from quiree.runtime import files
+from quiree.targets.store import get, key_of, put
 
-MAX_BYTES = 2 << 30
-
-
-def key_of(*parts: str) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(hashlib.sha256(part.encode()).digest())
-    return digest.hexdigest()
+__all__ = ["get", "iree_version", "key_of", "put", "source_version"]
 
 
 @functools.cache
@@ -33,30 +24,3 @@ def source_version() -> str:
         path for folder in folders for pattern in ("*.py", "*.json") for path in folder.rglob(pattern)
     )
     return key_of(iree_version(), *(path.read_text(encoding="utf-8") for path in paths))
-
-
-def get(key: str) -> bytes | None:
-    entry = files.recall(files.cache_folder("compiled") / key) or b""
-    return entry[32:] if hashlib.sha256(entry[32:]).digest() == entry[:32] else None
-
-
-def put(key: str, content: bytes) -> None:
-    folder = files.cache_folder("compiled")
-    files.remember(folder / key, hashlib.sha256(content).digest() + content)
-    if key.startswith("0"):  # Listing the folder on one write in 16 bounds it well enough.
-        with contextlib.suppress(OSError):
-            _trim(folder)
-
-
-def _trim(folder: Path) -> None:
-    """Drops the oldest entries. Other processes may be doing the same."""
-    found = []
-    for path in folder.glob("*"):
-        with contextlib.suppress(OSError):
-            found.append((path.stat(), path))
-    total = 0
-    for stat, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
-        total += stat.st_size
-        if total > MAX_BYTES:
-            with contextlib.suppress(OSError):
-                path.unlink()

@@ -5,7 +5,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from quiree.compiler.stablehlo import Editor, is_dispatch, replace
+from quiree.compiler.stablehlo import Editor, is_dispatch, producer, replace
 from quiree.compiler.windows import keep_apart, may_be_window, may_be_written_unaligned
 from quiree.targets.variant import Variant
 
@@ -36,13 +36,15 @@ class Linker:
         config = call.attributes["mhlo.backend_config"]
         symbol, operands, types = config["symbol"].value, list(call.operands), [r.type for r in call.results]
         self._executables.setdefault(symbol, config["source"].value)
-        first_updated = len(operands) - config["updated"].value
-        tied = [at if at < len(operands) else -1 for at in range(first_updated, first_updated + len(types))]
+        count = config["constants"].value + len(operands)
+        first_updated = count - config["updated"].value
+        tied = [at if at < count else -1 for at in range(first_updated, first_updated + len(types))]
         needs_alignment = self._variant.backend != "cpu"
         with ir.InsertionPoint(call):
             operands = [
                 _opaque(v) if needs_alignment and may_be_window(v, unaligned=True) else v for v in operands
             ]
+            operands[:0] = [_zero() for _ in range(config["constants"].value)]
             attributes = {
                 "entry_points": f"[@{symbol}::@{symbol}]",
                 "tied_operands": f"[{', '.join(f'{at} : index' for at in tied)}]",
@@ -56,6 +58,11 @@ class Linker:
                 for old, new in pairs
             ]
         replace(call, results)
+
+
+def _zero() -> Any:
+    value = ir.Attribute.parse("0 : i32")
+    return ir.Operation.create("arith.constant", [value.type], attributes={"value": value}).result
 
 
 def _opaque(value: Any) -> Any:
@@ -95,10 +102,29 @@ def _pass_storage(editor: Editor, aliases: dict[int, int]) -> None:
         if result in aliases:
             attributes[aliases[result]] = marked
         else:
-            editor.body.add_argument(buffer, ir.Location.unknown())
-            attributes.append(marked)
+            storage = editor.body.add_argument(buffer, ir.Location.unknown())
+            attributes.append("{}" if _write_once(editor, result, storage) else marked)
     editor.body.add_argument(buffer, ir.Location.unknown())
     # IREE would give an allocation one place for all of a loop's rounds, though the next may still read it.
     attributes.append("{}" if editor.operations(*CONTROL_FLOW) else "{iree.abi.transients}")
     editor.retype()
     editor.main.attributes["arg_attrs"] = ir.Attribute.parse(f"[{', '.join(attributes)}]")
+
+
+def _write_once(editor: Editor, result: int, storage: Any) -> bool:
+    """Puts a kernel's result in the caller's storage at once. Where it is read again, IREE would copy it."""
+    value, is_read = editor.terminator.operands[result], False
+    while maker := producer(value):
+        is_read |= len(list(value.uses)) > 1
+        if maker.name not in ("stablehlo.reshape", "stablehlo.bitcast_convert"):
+            break
+        value = maker.operands[0]
+    if not (is_read and maker and maker.name == "flow.dispatch") or editor.operations(*CONTROL_FLOW):
+        return False
+    if maker.attributes["tied_operands"][value.result_number].value >= 0:
+        return False
+    with ir.InsertionPoint.after(maker):
+        segments = {"operandSegmentSizes": ir.Attribute.parse("array<i32: 1, 0, 1, 0>")}
+        alias = ir.Operation.create("hal.tensor.alias", [value.type], [value, storage], segments)
+    value.replace_all_uses_except(alias.result, alias)
+    return True

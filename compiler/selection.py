@@ -12,7 +12,7 @@ from quiree.runtime import trees
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.manifest import Choice, Signature
 from quiree.runtime.trees import Record, Tensor
-from quiree.targets.variant import DeclinedError, Kernel, Layout, Site, Variant
+from quiree.targets.variant import DeclinedError, Kernel, Layout, Site, SlowerError, Variant
 
 _ELEMENTWISE = {
     f"stablehlo.{name}"
@@ -40,7 +40,7 @@ class Selection:
         # The packed argument behind each unpacked weight, and the values whose rows are the tokens.
         self._packed: dict[tuple[Any, ...], Any] = {}
         self._token_rows: set[Any] = set()
-        self._reasons: dict[tuple[Any, ...], str] = {}
+        self._reasons: dict[tuple[Any, ...], DeclinedError] = {}
         self._take_arguments(signature)
         self._live = editor.add_argument(Tensor((1,), "int32")) if bucket else None
         editor.retype()
@@ -49,19 +49,18 @@ class Selection:
         editor, layout = self._editor, self._variant.layout
         old, first = list(editor.body.arguments), editor.body.operations[0]
         remaining = iter(old)
-        for parameter in signature.parameters:
-            for _, part in trees.records_and_tensors(parameter.tree, parameter.name):
-                leaves = [next(remaining) for _ in trees.tensors(part)]
-                if layout and trees.is_affine(part):
-                    packed = editor.add_argument(packed_tensor(layout, part))
-                    unpack = functools.partial(layout.unpack, like=specs_of(part))
-                    new = editor.call(("unpack", trees.show(part)), unpack, [packed], first)
-                    self._packed[tuple(new)] = packed
-                else:
-                    new = [editor.body.add_argument(leaf.type, ir.Location.unknown()) for leaf in leaves]
-                    self._token_rows.update(new if parameter.rows else ())
-                for leaf, value in zip(leaves, new, strict=True):
-                    leaf.replace_all_uses_with(value)
+        for parameter, _, part in signature.parts():
+            leaves = [next(remaining) for _ in trees.tensors(part)]
+            if layout and trees.is_affine(part):
+                packed = editor.add_argument(packed_tensor(layout, part))
+                unpack = functools.partial(layout.unpack, like=specs_of(part))
+                new = editor.call(("unpack", trees.show(part)), unpack, [packed], first)
+                self._packed[tuple(new)] = packed
+            else:
+                new = [editor.body.add_argument(leaf.type, ir.Location.unknown()) for leaf in leaves]
+                self._token_rows.update(new if parameter.rows else ())
+            for leaf, value in zip(leaves, new, strict=True):
+                leaf.replace_all_uses_with(value)
         for _ in old:
             editor.body.erase_argument(0)
 
@@ -87,6 +86,7 @@ class Selection:
         in_rows = (
             use is not None and bool(use.op.rows) and self._token_rows.issuperset(use.leaves_of(use.op.rows))
         )
+        in_rows |= use is not None and use.op.first_operand_has_rows and use.values[0] in self._token_rows
         results = self._try_kernels(use, in_rows) if use else None
         if results is None:
             with ir.InsertionPoint(operation):
@@ -99,14 +99,13 @@ class Selection:
                         "func.call", types, list(operation.operands), {"callee": callee}
                     ).results
                 )
-        follows = use is not None and use.op.first_operand_has_rows and use.values[0] in self._token_rows
+        self._token_rows.update(results[len(use.op.updates) :] if use and in_rows else ())
         replace(operation, results)
-        self._token_rows.update(results if in_rows or follows else ())
 
     def _try_kernels(self, use: Use, in_rows: bool) -> list[Any] | None:
         live = [self._live] if in_rows and self._bucket > 1 else []
         operands, prepacked = self._operands(use)
-        notes = []
+        reasons: list[DeclinedError] = []
         for kernel in self._variant.kernels(use.op.name):
             key = (kernel, use.text, prepacked, bool(live))
             if key not in self._reasons:
@@ -114,13 +113,15 @@ class Selection:
                 try:
                     results = self._editor.call(key, function, live + operands, use.operation)
                 except DeclinedError as reason:
-                    self._reasons[key] = str(reason)
+                    self._reasons[key] = reason.with_traceback(None)
                 else:
-                    note = "" if all(prepacked) else "the weight is repacked on each call"
-                    self.choices.append(Choice(use.op.name, self._dispatched_by(results), note))
+                    notes = [str(reason) for reason in reasons if isinstance(reason, SlowerError)]
+                    notes += [] if all(prepacked) else ["the weight is repacked on each call"]
+                    self.choices.append(Choice(use.op.name, self._dispatched_by(results), "; ".join(notes)))
                     return results
-            notes.append(self._reasons[key])
-        self.choices.append(Choice(use.op.name, (), "; ".join(notes) or "this target has no kernel for it"))
+            reasons.append(self._reasons[key])
+        note = "; ".join(map(str, reasons)) or "this target has no kernel for it"
+        self.choices.append(Choice(use.op.name, (), note))
         return None
 
     def _operands(self, use: Use) -> tuple[list[Any], tuple[bool, ...]]:

@@ -1,5 +1,6 @@
-"""What can be known of the CUDA kernels without a GPU: that NVIDIA's assembler takes them, and how well."""
+"""What can be known of the SIMT kernels without a GPU: that NVIDIA's assembler takes them, and how well."""
 
+import dataclasses
 import re
 import subprocess
 from importlib import metadata
@@ -13,55 +14,56 @@ from quiree.compiler import entries
 from quiree.compiler.building import build_all
 from quiree.compiler.tracing import trace
 from quiree.runtime.dtypes import BF16, F32, I8, U32
-from quiree.targets.catalog import resolve
+from quiree.targets.catalog import VARIANTS
 from requirements import require
 
+SIMT = dataclasses.replace(VARIANTS["cuda:sm_80"], kernel_packages=("simt", "common"))
+CLEAN = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 ARCHITECTURES = "sm_80", "sm_90"
 # The up and down projections of Llama 3 8B, as (N, K).
 UP, DOWN = (14336, 4096), (4096, 14336)
 
 
-@pytest.fixture(scope="module")
-def ptxas():
+def find_ptxas():
     try:
         return metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
     except metadata.PackageNotFoundError:
         require("ptxas", "NVIDIA's assembler is missing; install quiree[ptx]")
 
 
+def assemble(file, architecture, folder):
+    """The assembler's report."""
+    command = [find_ptxas(), "--verbose", f"--gpu-name={architecture}", file, "-o", folder / "out.cubin"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stderr
+
+
 def compile_kernels(programs, folder):
     """The PTX files, and the names of the tuned kernels that were chosen."""
     numbered = {f"entry{number}": program for number, program in enumerate(programs)}
-    (built,) = build_all(numbered, resolve("cuda:sm_80"), keep_ir=folder)
+    (built,) = build_all(numbered, [SIMT], keep_ir=folder)
     choices = [choice for chosen in built.build.choices.values() for choice in chosen]
     return sorted(folder.rglob("*.ptx")), {name for choice in choices for name in choice.kernels}
 
 
-def assert_assembles_in_registers(ptxas, files, kernels, architecture, folder):
+def assert_assembles_in_registers(files, kernels, architecture, folder):
     reports = {}
     for file in files:
-        command = [
-            ptxas,
-            "--verbose",
-            f"--gpu-name={architecture}",
-            file,
-            "--output-file",
-            folder / "out.cubin",
-        ]
-        finished = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert finished.returncode == 0, finished.stderr
-        reports.update(re.findall(r"Function properties for (\w+)\s+(.*)", finished.stderr))
+        reports.update(
+            re.findall(r"Function properties for (\w+)\s+(.*)", assemble(file, architecture, folder))
+        )
     # A tuned kernel's symbol is its name and a hash. The others are IREE's own.
     ours = {symbol: report for symbol, report in reports.items() if symbol.rpartition("_")[0] in kernels}
     assert {symbol.rpartition("_")[0] for symbol in ours} == kernels
-    clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
-    assert {symbol: report for symbol, report in ours.items() if report != clean} == {}
+    assert {symbol: report for symbol, report in ours.items() if report != CLEAN} == {}
 
 
 @pytest.fixture(scope="module")
-def builtin_kernels(ptxas, tmp_path_factory):
-    (variant,), cases = resolve("cuda:sm_80"), entries.builtin_cases(False).values()
-    programs = [entries.from_op(op, case).program for op, case in cases if variant.kernels(op.name)]
+def builtin_kernels(tmp_path_factory):
+    find_ptxas()
+    cases = entries.builtin_cases(False).values()
+    programs = [entries.from_op(op, case).program for op, case in cases if SIMT.kernels(op.name)]
     return compile_kernels(programs, tmp_path_factory.mktemp("builtin"))
 
 
@@ -91,15 +93,15 @@ def large_kernels(tmp_path_factory):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_builtin_cases_assemble_without_spills(ptxas, builtin_kernels, architecture, tmp_path):
+def test_builtin_cases_assemble_without_spills(builtin_kernels, architecture, tmp_path):
     files, kernels = builtin_kernels
     assert {"matvec", "tiled_matmul"} <= kernels
-    assert_assembles_in_registers(ptxas, files, kernels, architecture, tmp_path)
+    assert_assembles_in_registers(files, kernels, architecture, tmp_path)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_large_linears_assemble_without_spills(ptxas, large_kernels, architecture, tmp_path):
-    assert_assembles_in_registers(ptxas, *large_kernels, architecture, tmp_path)
+def test_large_linears_assemble_without_spills(large_kernels, architecture, tmp_path):
+    assert_assembles_in_registers(*large_kernels, architecture, tmp_path)
 
 
 def test_large_linears_load_16_bytes_and_never_divide(large_kernels):
