@@ -66,7 +66,7 @@ class Compiled:
         self._entries: dict[str, Entry] = {}
         self._model = model
         self._checks: dict[str, HostArray] = dict(model.answers) if model else {}
-        self._weights: dict[str, HostArray] = {}
+        self._weights: dict[str, HostArray | Sample] = {}
         for source in sources:
             if source.name in self._entries:
                 raise ArgumentError(f"two entries are named {source.name!r}; give each its own name")
@@ -120,9 +120,10 @@ class Compiled:
         signatures = {name: program.signature for name, program in self._programs.items()}
         builds = tuple(built.build for built in self._built)
         info, companions = (self._model.info, self._model.files) if self._model else (None, {})
-        with bundle.writing(
-            path, Manifest(FORMAT, bundle.IREE_VERSION, signatures, self._entries, builds, info)
-        ) as folder:
+        drawn = {name: weight for name, weight in self._weights.items() if isinstance(weight, Sample)}
+        stored = {name: weight for name, weight in self._weights.items() if not isinstance(weight, Sample)}
+        manifest = Manifest(FORMAT, bundle.IREE_VERSION, signatures, self._entries, builds, info, drawn=drawn)
+        with bundle.writing(path, manifest) as folder:
             for file, content in {**companions, **(other_files or {})}.items():
                 (folder / file).write_bytes(content)
             for built in self._built:
@@ -133,7 +134,7 @@ class Compiled:
                     (folder / bundle.program_file(symbol)).write_bytes(_serialize(text))
             write_tensors(folder / bundle.CHECKS, self._checks)
             if self._weights:
-                write_tensors(folder / bundle.WEIGHTS, self._weights)
+                write_tensors(folder / bundle.WEIGHTS, stored)
         return Path(path)
 
 

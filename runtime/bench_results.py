@@ -63,12 +63,17 @@ class Case(Struct, frozen=True, kw_only=True):
     # Measured in the same turns as this case.
     limits: Limits = Limits()
     peers: tuple[Peer, ...] = ()
+    # What `--compare` found for `best`.
+    earlier: Timing | None = None
+
+    @property
+    def best(self) -> Timing | None:
+        """The kernel's time where it was told apart from the call's, and otherwise the call's."""
+        return self.ways.get(KERNEL, self.timing)
 
     @property
     def seconds(self) -> float | None:
-        """The kernel's time where it was told apart from the call's, and otherwise the call's."""
-        timing = self.ways.get(KERNEL, self.timing)
-        return timing.median if timing else None
+        return self.best.median if self.best else None
 
     @property
     def floors(self) -> dict[str, float]:
@@ -96,6 +101,11 @@ class Rate(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     timing: Timing | None = None
     peers: tuple[Peer, ...] = ()
+    earlier: Timing | None = None
+
+    @property
+    def best(self) -> Timing | None:
+        return self.timing
 
     @property
     def seconds(self) -> float | None:
@@ -113,7 +123,9 @@ class Part(Struct, frozen=True):
     variant: str
     op: str
     calls: int
+    # Of all those calls, each timed apart from the model, and of the whole step in the model.
     seconds: float
+    step_seconds: float | None = None
 
 
 class Results(Struct, frozen=True, kw_only=True):

@@ -17,6 +17,7 @@ from quiree.runtime.errors import ArgumentError, BundleError
 from quiree.runtime.manifest import FORMAT, Manifest
 from quiree.runtime.manifest_checks import check_manifest
 from quiree.runtime.tensor_files import TensorFile
+from quiree.runtime.weights import Weights
 
 IREE_VERSION: str = iree_version.VERSION.partition("rc")[0]
 
@@ -120,7 +121,9 @@ class Bundle:
 
     @functools.cached_property
     def weights(self) -> TensorFile | None:
-        return TensorFile(self.verified(WEIGHTS)) if WEIGHTS in self.manifest.files else None
+        return (
+            Weights(self.verified(WEIGHTS), self.manifest.drawn) if WEIGHTS in self.manifest.files else None
+        )
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:

@@ -9,35 +9,21 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from quiree.runtime.bench.timing import SPIN_SECONDS, Call, cores, summary, take_turns
-from quiree.runtime.bench.trials import Contestant, Rival, Trial, WrongAnswerError, unbound_module
-from quiree.runtime.bench_results import KERNEL, Case, Limits, Peer, Results, Timing
+from quiree.runtime.bench.timing import SPIN_SECONDS, Contestant, cores, keeping_freed_memory, race
+from quiree.runtime.bench.trials import Rival, Trial, Way, unbound_module
+from quiree.runtime.bench_results import Case, Limits, Peer, Results
 from quiree.runtime.bundle import Bundle
-from quiree.runtime.calls import EntryPoint
 from quiree.runtime.cases import CheckCase
 from quiree.runtime.devices import DRIVERS, Device, Host, Request
-from quiree.runtime.errors import TargetError
+from quiree.runtime.errors import CheckError, TargetError
 from quiree.runtime.loading import builds_for, device_for
 from quiree.runtime.manifest import Build
 from quiree.runtime.module import Module
 from quiree.runtime.parity import Progress, select
 
-
-@dataclass(frozen=True)
-class Probe:
-    """A call that moves `amount` bytes, or does as many FLOPs, as fast as the device can."""
-
-    call: Call
-    amount: float
-    method: str
-
-
-# The probe of a variant's bandwidth, with None, or of its peak in an arithmetic.
-Probes = Callable[[str, Device, str | None], Probe | None]
-# One of our other ways to run a trial, given its entry and the sets of arguments on the device.
-Way = Callable[[Trial, EntryPoint, list[list[Any]]], Contestant | None]
+# The probe of a device's bandwidth, or with an arithmetic, of its peak. Its units are bytes or FLOPs.
+Probes = Callable[[Trial, str | None], tuple[str, Contestant] | None]
 
 
 @dataclass(frozen=True)
@@ -68,7 +54,10 @@ def bench_bundle(
         for tokens in buckets or (None,)
     }
     ops = {entry: described.origin and described.origin.op for entry, described in manifest.entries.items()}
-    names = select_cases({name: (entry, ops[entry]) for name, (entry, _) in every.items()}, patterns)
+    names = select_cases(
+        {name: (entry, case_name(entry, tokens), ops[entry]) for name, (entry, tokens) in every.items()},
+        patterns,
+    )
     case_of = functools.lru_cache(1)(functools.partial(CheckCase, bundle))
     for label, build, device in devices_for(bundle, targets, results):
         module = unbound_module(bundle, build, device)
@@ -78,7 +67,7 @@ def bench_bundle(
             entry, tokens = every[name]
             trial = Trial(case_of(entry), tokens, build.variant, device)
             results.cases.append(_measure(trial, module, name, label, settings))
-        results.limits[label] = _median_limits([c.limits for c in results.cases if c.variant == label])
+        results.limits[label] = median_limits([c.limits for c in results.cases if c.variant == label])
     return results
 
 
@@ -114,9 +103,13 @@ def devices_for(
     results.unavailable.update(reasons if targets or not results.devices else {})
 
 
-def _first_that_runs(bundle: Bundle, request: Request) -> tuple[Build, Device]:
-    if request.target == "tpu":
+def check_can_time(target: str) -> None:
+    if Request.parse(target).target == "tpu":
         raise TargetError("timing is not implemented on a TPU, and an emulation's would say nothing")
+
+
+def _first_that_runs(bundle: Bundle, request: Request) -> tuple[Build, Device]:
+    check_can_time(request.target)
     *better, last = builds_for(bundle, request)
     for build in better:
         with contextlib.suppress(TargetError):
@@ -144,51 +137,34 @@ def _measure(trial: Trial, module: Module, name: str, label: str, settings: Sett
         arithmetic=work.arithmetic,
     )
     try:
-        sets = trial.resident(module.put, trial.copies)
+        sets = trial.sets(module.put, trial.arguments)
         prepared = trial.prepared(entry, sets)
-        verdicts = trial.verdicts(prepared())
-        if problem := next((verdict.problem for verdict in verdicts if verdict.problem), None):
-            return case(status="fail", reason=problem)
+        error = trial.check(prepared())
         ways = {way: made for way, make in settings.ways.items() if (made := make(trial, entry, sets))}
         rivals, absent = _rivals(trial, settings.rivals)
         probes = {
             kind: probe
             for kind in dict.fromkeys((None, work.arithmetic))
-            if settings.probes and (probe := settings.probes(trial.variant, trial.device, kind))
+            if settings.probes and (probe := settings.probes(trial, kind))
         }
-        calls: dict[tuple[str, str | None], Call] = {("way", None): prepared}
-        calls |= {("way", way): contestant.call for way, contestant in ways.items()}
-        calls |= {("peer", peer): contestant.call for peer, contestant in rivals.items()}
-        calls |= {("probe", kind): probe.call for kind, probe in probes.items()}
-        times = take_turns(calls, settings.seconds, SPIN_SECONDS if rivals else 0)
-    except (TargetError, WrongAnswerError) as error:
-        return case(status="fail", reason=str(error))
-    timing = summary(times["way", None])
-    rates = {kind: probe.amount / summary(times["probe", kind]).median for kind, probe in probes.items()}
-    timed = [Peer(peer, "pass", None, summary(times["peer", peer], c.runs)) for peer, c in rivals.items()]
+        contestants: dict[tuple[str, str | None], Contestant] = {("way", None): Contestant(prepared)}
+        contestants |= {("way", way): contestant for way, contestant in ways.items()}
+        contestants |= {("peer", peer): contestant for peer, contestant in rivals.items()}
+        contestants |= {("probe", kind): contestant for kind, (_, contestant) in probes.items()}
+        with keeping_freed_memory() if rivals else contextlib.nullcontext():
+            timings = race(contestants, settings.seconds, SPIN_SECONDS if rivals else 0)
+    except (CheckError, TargetError) as problem:
+        return case(status="fail", reason=str(problem))
+    rates = {kind: 1 / timing.median for (role, kind), timing in timings.items() if role == "probe"}
+    methods = "; ".join(dict.fromkeys(method for method, _ in probes.values()))
     return case(
         status="pass",
-        nmse=max(verdict.nmse or 0 for verdict in verdicts),
-        timing=timing,
-        ways=_way_timings(ways, {way: times["way", way] for way in ways}, timing),
-        limits=Limits(
-            rates.get(None),
-            {kind: rate for kind, rate in rates.items() if kind},
-            "; ".join(dict.fromkeys(probe.method for probe in probes.values())),
-        ),
-        peers=(*timed, *absent),
+        nmse=error,
+        timing=timings["way", None],
+        ways={way: timing for (role, way), timing in timings.items() if role == "way" and way},
+        limits=Limits(rates.get(None), {kind: rate for kind, rate in rates.items() if kind}, methods),
+        peers=(*(Peer(peer, "pass", None, timings.get(("peer", peer))) for peer in rivals), *absent),
     )
-
-
-def _way_timings(
-    ways: Mapping[str, Contestant], times: Mapping[str, list[float]], call: Timing
-) -> dict[str, Timing]:
-    """A chain is one call and its further kernels. Where noise hides those, it gives no time."""
-    timings = {
-        way: summary(times[way], contestant.runs - 1, call.median) if way == KERNEL else summary(times[way])
-        for way, contestant in ways.items()
-    }
-    return {way: timing for way, timing in timings.items() if timing.median > 0}
 
 
 def _rivals(trial: Trial, rivals: Sequence[Rival]) -> tuple[dict[str, Contestant], list[Peer]]:
@@ -197,7 +173,7 @@ def _rivals(trial: Trial, rivals: Sequence[Rival]) -> tuple[dict[str, Contestant
     for name, make in (item for rival in rivals for item in rival(trial).items()):
         try:
             ready[name] = make()
-        except WrongAnswerError as error:
+        except CheckError as error:
             absent.append(Peer(name, "fail", str(error)))
         except Exception as error:  # Each library has its own, for a shape or a device that it lacks.
             cause = str(error).strip().partition("\n")[0]
@@ -205,7 +181,7 @@ def _rivals(trial: Trial, rivals: Sequence[Rival]) -> tuple[dict[str, Contestant
     return ready, absent
 
 
-def _median_limits(measured: Sequence[Limits]) -> Limits:
+def median_limits(measured: Sequence[Limits]) -> Limits:
     bandwidths = [limits.bandwidth for limits in measured if limits.bandwidth]
     peaks = {
         kind: statistics.median(limits.peaks[kind] for limits in measured if kind in limits.peaks)

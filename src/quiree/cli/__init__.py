@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from quiree.cli import build, describe, generate, parity, tune
+from quiree.cli import bench, build, describe, generate, parity, tune
 from quiree.cli.output import complain
 from quiree.runtime.errors import CheckError, Error, TargetError
 
@@ -25,6 +25,8 @@ for _command in (
     build.quantize,
     describe.inspect,
     generate.generate,
+    bench.bench,
+    bench.kit,
     tune.tune,
 ):
     app.command()(_command)

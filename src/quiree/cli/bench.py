@@ -1,0 +1,283 @@
+"""`quiree bench` and `quiree kit`."""
+
+import contextlib
+import math
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from quiree.cli.build import Output, assignments
+from quiree.cli.output import Json, Targets, complain, print_json, say, showing_progress
+from quiree.runtime import outputs
+from quiree.runtime.bundle import MANIFEST, Bundle
+from quiree.runtime.errors import ArgumentError, TargetError, needs_extra, unknown_name
+from quiree.runtime.parity import Progress
+
+if TYPE_CHECKING:
+    from quiree.compiler.bench.suites import Extras
+    from quiree.runtime.bench.suites import Suite
+    from quiree.runtime.bench_results import Results
+
+Tuning = Annotated[Path | None, typer.Option(metavar="FILE", help="A file from `quiree tune`.")]
+
+_WAYS = ("loaded", "jit", "kernel")
+_MOST_SECONDS = 600
+
+
+class _Asked(msgspec.Struct, kw_only=True):
+    source: str | None
+    parameters: dict[str, str]
+    targets: Sequence[str]
+    patterns: Sequence[str]
+    peers: Sequence[str]
+    ways: Sequence[str]
+    by_op: bool
+    tuning: Path | None
+
+
+def bench(
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            help="A bundle, anything that `quiree compile` takes, or a model's config.json for random "
+            "weights. With none, the built-in ops."
+        ),
+    ] = None,
+    parameters: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="As in `quiree compile`.")
+    ] = None,
+    targets: Targets = None,
+    cases: Annotated[
+        list[str] | None,
+        typer.Option("--case", metavar="PATTERN", help="Only these entries, ops, ENTRY@TOKENS or workloads."),
+    ] = None,
+    all_peers: Annotated[bool, typer.Option("--peers", help="Time every installed peer too.")] = False,
+    peers: Annotated[
+        list[str] | None,
+        typer.Option("--peer", metavar="NAME", help="Only these peers: torch, onnxruntime, xla or iree."),
+    ] = None,
+    ways: Annotated[
+        list[str] | None,
+        typer.Option("--way", metavar="WAY", help="Beside a prepared call: loaded, jit or kernel."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="For each contestant of each case.")] = 0.25,
+    by_op: Annotated[bool, typer.Option(help="For a model, time the ops of its steps too.")] = True,
+    gguf: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The model for llama.cpp, as a peer.")
+    ] = None,
+    llama_python: Annotated[
+        Path | None, typer.Option(metavar="PYTHON", help="One that has llama-cpp-python, if this does not.")
+    ] = None,
+    tuning: Tuning = None,
+    saved: Annotated[
+        list[Path] | None,
+        typer.Option("--from", metavar="FILE", help="Time nothing, and report what --json wrote."),
+    ] = None,
+    compare: Annotated[Path | None, typer.Option(metavar="FILE", help="What --json wrote earlier.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
+    svg: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write the page's plots there.")] = None,
+    json: Json = False,
+) -> None:
+    """Check each case, then time it against this machine's limits and against peers."""
+    from quiree.cli.bench_tables import print_results
+    from quiree.runtime.bench import running
+    from quiree.runtime.bench_results import read_results
+
+    if not (math.isfinite(seconds) and 0 < seconds <= _MOST_SECONDS):
+        raise ArgumentError(f"--seconds is {seconds}; expected more than 0 and at most {_MOST_SECONDS}")
+    if saved and (source or targets or cases or all_peers or peers or ways or gguf or tuning):
+        raise ArgumentError("--from times nothing, so it goes only with --compare, --html, --svg and --json")
+    if llama_python and not gguf:
+        raise ArgumentError("--llama-python needs the model that it is to run, as --gguf FILE")
+    for way in set(ways or ()).difference(_WAYS):
+        raise unknown_name("way", way, _WAYS)
+    earlier = read_results(compare) if compare else None
+    if html or svg:  # Before the work, which a missing library or a wrong path would waste.
+        with needs_extra("report", "a page or a plot"):
+            from quiree.cli import bench_page
+        bench_page.check_destinations(html, svg)
+    if saved:
+        results = running.joined(list(map(read_results, saved)))
+    else:
+        asked = _Asked(
+            source=source,
+            parameters=assignments(parameters or []),
+            targets=targets or (),
+            patterns=cases or (),
+            peers=_chosen_peers(peers or (), all_peers),
+            ways=ways or (),
+            by_op=by_op,
+            tuning=tuning,
+        )
+        results = _measure(asked, seconds, gguf, llama_python or Path(sys.executable))
+    results = running.compared(results, earlier) if earlier else results
+    if json:
+        print_json(results)
+    else:
+        print_results(results)
+    if html or svg:
+        bench_page.write(results, html, svg)
+    raise typer.Exit(results.exit_status)
+
+
+def _chosen_peers(named: Sequence[str], every: bool) -> list[str]:
+    from quiree.runtime.bench.running import PEERS, is_installed
+
+    for peer in named:
+        if peer not in PEERS:
+            raise unknown_name("peer", peer, PEERS)
+        if not is_installed(*PEERS[peer]):
+            raise ArgumentError(f"the peer {peer} needs {' and '.join(PEERS[peer])}; install what is missing")
+    missing = [peer for peer in PEERS if every and not is_installed(*PEERS[peer])]
+    if missing:
+        complain(f"Not installed, so not timed: {', '.join(missing)}.")
+    return [peer for peer in PEERS if (every or peer in named) and peer not in missing]
+
+
+def _measure(asked: _Asked, seconds: float, gguf: Path | None, python: Path) -> "Results":
+    from quiree.runtime.bench import running, suites
+    from quiree.runtime.bench.llama_cpp_peer import llama_cpp
+    from quiree.runtime.bench.trials import Way
+
+    with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(showing_progress())
+        # What a user's file prints must not mix with the report.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        llama = stack.enter_context(llama_cpp(python, gguf)) if gguf else None
+        suite, bundle, targets = _open(asked, stack.enter_context(outputs.scratch()), progress)
+        if gguf and not (bundle.manifest.model if bundle else suite.index.model):
+            raise ArgumentError("--gguf is for a whole model, and these cases are ops")
+        rivals = running.runtime_rivals(asked.peers, suite)
+        ways: dict[str, Way] = {"loaded": suites.loaded} if "loaded" in asked.ways else {}
+        if "jit" in asked.ways or "xla" in asked.peers:
+            from quiree.compiler.bench.with_jax import Xla, jitted
+
+            ways |= {"jit": jitted} if "jit" in asked.ways else {}
+            rivals += [Xla()] if "xla" in asked.peers else []
+        results = running.run_suite(
+            suite,
+            bundle,
+            targets,
+            asked.patterns,
+            progress,
+            seconds=seconds,
+            ways=ways,
+            rivals=rivals,
+            llama=llama,
+        )
+    results.versions.update(
+        running.versions(asked.peers), **({"llama-cpp-python": llama.version} if llama else {})
+    )
+    return results
+
+
+def _open(asked: _Asked, scratch: Path, progress: Progress) -> tuple["Suite", Bundle | None, Sequence[str]]:
+    """The suite, the bundle to time if that is not in it, and the targets."""
+    from quiree.runtime.bench.running import is_installed
+    from quiree.runtime.bench.suites import INDEX, Index, Suite
+
+    path = Path(asked.source or "")
+    is_suite, is_bundle = (bool(asked.source) and (path / name).is_file() for name in (INDEX, MANIFEST))
+    if not (is_suite or is_bundle):
+        suite, targets = _compile(asked, scratch, progress)
+        return suite, None, targets
+    if asked.parameters or asked.tuning or "kernel" in asked.ways:
+        raise ArgumentError(
+            f"{path} is compiled already; parameters, --tuning and --way kernel need its source"
+        )
+    if is_suite:
+        return Suite(path), None, asked.targets
+    bundle = Bundle(path)
+    if not is_installed("jax", "iree.compiler"):
+        return Suite(scratch, Index()), bundle, asked.targets
+    from quiree.compiler.bench.suites import write_aids
+
+    return write_aids(scratch, bundle, asked.targets, _extras(asked), progress), bundle, asked.targets
+
+
+def _extras(asked: _Asked) -> "Extras":
+    from quiree.compiler.bench.suites import Extras
+
+    return Extras("kernel" in asked.ways, "iree" in asked.peers, asked.patterns if asked.by_op else None)
+
+
+def _compile(asked: _Asked, scratch: Path, progress: Progress) -> tuple["Suite", Sequence[str]]:
+    from quiree.compiler.bench.jobs import read_job
+    from quiree.compiler.bench.suites import write_suite
+    from quiree.compiler.tuning_files import read_table, with_table
+    from quiree.runtime.bench.measuring import check_can_time
+    from quiree.targets.catalog import first_that_runs, resolve
+
+    def runnable(targets: Sequence[str]) -> list[str]:
+        for target in targets:
+            check_can_time(target)
+        return [first_that_runs(target)[0].name for target in targets]
+
+    runnable(asked.targets)
+    table = read_table(asked.tuning) if asked.tuning else None
+    job = read_job(asked.source, asked.parameters, asked.patterns, progress)
+    variants = with_table(resolve(runnable(asked.targets or _targets_here())), table)
+    return write_suite(scratch, job, variants, _extras(asked), progress), asked.targets
+
+
+def _targets_here() -> list[str]:
+    from quiree.runtime.devices import DRIVERS
+    from quiree.targets.catalog import first_that_runs
+
+    found = []
+    for target in DRIVERS.keys() - {"tpu"}:
+        with contextlib.suppress(TargetError):
+            found += [] if first_that_runs(target)[1].is_software else [target]
+    return found
+
+
+def kit(
+    output: Output,
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="TOML files, and models or their config.json. With none: the ops' parity cases, "
+            "large cases for a GPU, and a decoder of Llama-3.1-8B's shape."
+        ),
+    ] = None,
+    targets: Targets = None,
+    python: Annotated[
+        str, typer.Option(metavar="VERSION", help="The other machine's Python.")
+    ] = f"{sys.version_info.major}.{sys.version_info.minor}",
+    wheels: Annotated[bool, typer.Option(help="Carry quiree and what it needs.")] = True,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="Add IREE without our kernels, as a peer.")
+    ] = False,
+    tuning: Tuning = None,
+    json: Json = False,
+) -> None:
+    """Compile a folder that runs parity and the benchmarks on a machine with no network.
+
+    The targets default to cuda and vulkan.
+    """
+    if not re.fullmatch(r"3\.[0-9]{1,2}", python):
+        raise ArgumentError(f"--python is {python!r}; expected a version such as 3.12")
+    with showing_progress() as progress, contextlib.redirect_stdout(sys.stderr):
+        from quiree.compiler.bench.kits import write_kit
+        from quiree.compiler.tuning_files import with_tuning
+        from quiree.runtime.bench.measuring import check_can_time
+        from quiree.targets.catalog import resolve
+
+        for target in targets or ():
+            check_can_time(target)
+        variants = with_tuning(resolve(targets or ["cuda", "vulkan"]), tuning)
+        write_kit(output, sources or [], variants, python if wheels else None, portable, progress)
+    size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
+    names = [variant.name for variant in variants]
+    if json:
+        print_json({"kit": str(output), "bytes": size, "targets": names})
+    else:
+        say(f"Wrote {output}: {size / 2**20:.1f} MiB for {', '.join(names)}.")
+        script = Path(output.resolve().name, "run.py")
+        say(f"Copy it to the other machine, and there: python3 {shlex.quote(str(script))}")
