@@ -12,6 +12,7 @@ from quiree.runtime import trees
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.manifest import Choice, Signature
 from quiree.runtime.trees import Record, Tensor
+from quiree.targets.builder.launch import TooManyBindingsError
 from quiree.targets.variant import DeclinedError, Kernel, Layout, Site, SlowerError, Variant
 
 _ELEMENTWISE = {
@@ -40,7 +41,7 @@ class Selection:
         # The packed argument behind each unpacked weight, and the values whose rows are the tokens.
         self._packed: dict[tuple[Any, ...], Any] = {}
         self._token_rows: set[Any] = set()
-        self._reasons: dict[tuple[Any, ...], DeclinedError] = {}
+        self._reasons: dict[tuple[Any, ...], Exception] = {}
         self._take_arguments(signature)
         self._live = editor.add_argument(Tensor((1,), "int32")) if bucket else None
         editor.retype()
@@ -105,14 +106,14 @@ class Selection:
     def _try_kernels(self, use: Use, in_rows: bool) -> list[Any] | None:
         live = [self._live] if in_rows and self._bucket > 1 else []
         operands, prepacked = self._operands(use)
-        reasons: list[DeclinedError] = []
+        reasons: list[Exception] = []
         for kernel in self._variant.kernels(use.op.name):
             key = (kernel, use.text, prepacked, bool(live))
             if key not in self._reasons:
                 function = functools.partial(self._run_kernel, kernel, use, prepacked, bool(live))
                 try:
                     results = self._editor.call(key, function, live + operands, use.operation)
-                except DeclinedError as reason:
+                except (DeclinedError, TooManyBindingsError) as reason:
                     self._reasons[key] = reason.with_traceback(None)
                 else:
                     notes = [str(reason) for reason in reasons if isinstance(reason, SlowerError)]

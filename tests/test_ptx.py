@@ -12,7 +12,9 @@ import quiree
 from quiree import ops
 from quiree.compiler import entries
 from quiree.compiler.building import build_all
+from quiree.compiler.lowering import lower
 from quiree.compiler.tracing import trace
+from quiree.ops.op import OPS
 from quiree.runtime.dtypes import BF16, F32, I8, U32
 from quiree.targets.catalog import VARIANTS
 from requirements import require
@@ -113,3 +115,12 @@ def test_large_linears_load_16_bytes_and_never_divide(large_kernels):
         assert not re.search(r"\b(div|rem)\.", text)
         # Only finished int32 sums are converted, as conversions are slow.
         assert "dp4a" in text or not re.search(r"cvt\.rn\.f32\.[su]", text)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_no_dispatch_has_more_bindings_than_the_driver_loads(bias):
+    case = {"tokens": 1, "k": 64, "q_dim": 8, "kv_dim": 4, "bias": bias}
+    lowered = lower({"qkv": entries.from_op(OPS["norm_qkv"], case).program}, SIMT, lambda *stage: None)
+    layouts = re.findall(r"export .*bindings = \[(.*?)\]", lowered.text)
+    assert 0 < max(layout.count("storage_buffer") for layout in layouts) <= 16
+    assert bias or len(layouts) == 1

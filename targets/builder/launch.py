@@ -18,9 +18,15 @@ from quiree.targets.builder.memory import Buffer, unit_type
 DISPATCH = "quiree.dispatch"
 UNNAMED = "unnamed_kernel"
 _MAX_WORKGROUPS = 65535
+# IREE's CUDA and ROCm drivers refuse to load an executable with more.
+MAX_BINDINGS = 16
 # IREE wants to be told of one shape, and makes no use of this one. The runtime checks the real ones.
 _USES_MATRICES = """attributes {
     iree.spirv.coopmatrix.type = [f16, f32], iree.spirv.coopmatrix.shape = array<i64: 16, 16, 16>}"""
+
+
+class TooManyBindingsError(Exception):
+    """The compiler takes this as a kernel's refusal of the call."""
 
 
 @dataclass(frozen=True)
@@ -78,14 +84,18 @@ def launch(
 
     An input may be None, and the body then gets None. `updated` arrays are changed in place.
     """
-    arrays = [array for array in (*inputs, *updated) if array is not None]
+    distinct = {id(array): array for array in inputs if array is not None}
+    arrays = [*distinct.values(), *updated]
     bindings = [Tensor.of(array.shape, array.dtype) for array in arrays] + list(outputs)
-    read_only = len(arrays) - len(updated)
+    read_only = len(distinct)
+    if backend in ("llvmgpu", "rocdl") and len(bindings) > MAX_BINDINGS:
+        raise TooManyBindingsError(
+            f"{name} takes {len(bindings)} arrays, and the driver passes {MAX_BINDINGS}"
+        )
 
     def fill(buffers: list[Buffer]) -> None:
-        remaining = iter(buffers)
-        given = [None if array is None else next(remaining) for array in inputs]
-        body(*given, *remaining)
+        bound = dict(zip(distinct, buffers, strict=False))
+        body(*(bound.get(id(array)) for array in inputs), *buffers[read_only:])
 
     source = _executable(backend, grid, bindings, read_only, fill)
     return dispatch(name, source, arrays, outputs, len(updated))

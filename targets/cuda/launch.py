@@ -10,12 +10,10 @@ import msgspec
 
 from quiree.runtime.trees import Tensor
 from quiree.targets import store
-from quiree.targets.builder.launch import UNNAMED, dispatch
+from quiree.targets.builder.launch import MAX_BINDINGS, UNNAMED, dispatch
 from quiree.targets.cuda.variant import CudaVariant
 from quiree.targets.variant import SlowerError
 
-# IREE's CUDA driver refuses to load an executable with more.
-MAX_BINDINGS = 16
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 # IREE passes the bindings and then the constants. Two of those stand in for Triton's two scratch pointers.
 _UNUSED_CONSTANTS = 2

@@ -13,40 +13,38 @@ from quiree.ops.experts import EXPERT_GATE, EXPERT_REDUCE, GATHER_QMM
 from quiree.ops.fused import GATED_LINEAR, LINEAR_RESIDUAL, NORM_QKV
 from quiree.ops.norms import rms_norm
 from quiree.ops.w8a8 import QUANTIZED_MATMUL, quantize_tensor
-from quiree.runtime.dtypes import BF16, F16, FP8, I8, SHORT_NAMES, DType
+from quiree.runtime.dtypes import BF16, F16, F32, FP8, I8, DType
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
+from quiree.targets.builder.launch import MAX_BINDINGS
 from quiree.targets.common.rows import like, row_count
 from quiree.targets.cuda.arguments import Epilogue
-from quiree.targets.cuda.launch import MAX_BINDINGS
 from quiree.targets.cuda.product import Product, multiply, storage_of
 from quiree.targets.cuda.variant import with_triton
 from quiree.targets.simt.linears import round_to_int8
-from quiree.targets.variant import DeclinedError, Site, SlowerError, kernel
+from quiree.targets.variant import DeclinedError, Site, kernel
 
 # Up to here, the SIMT kernel decodes each weight only once too, and needs no second dispatch.
-FEW_ROWS = 4
+_FEW_ROWS = 4
+# Splitting an f32 weight in two costs about as many instructions as multiplying it by so many rows.
+_FEW_F32_ROWS = 16
 
 
-def _check_rows(rows: int) -> None:
-    if rows <= FEW_ROWS:
+def _check_rows(rows: int, dtype: DType = BF16) -> None:
+    if rows <= (_FEW_F32_ROWS if dtype == F32 else _FEW_ROWS):
         raise DeclinedError(f"{rows} rows are too few for the tensor cores")
 
 
 def _multiplied_as(x: Any, *weights: Any) -> DType:
-    """x's dtype, if the tensor cores take it and it holds the weights well enough."""
-    _check_rows(row_count(x))
-    dtype: DType = x.dtype
-    if dtype not in (BF16, F16):
-        raise SlowerError("tensor cores take bf16 or f16, and x is f32")
-    for weight in weights:
-        is_affine = isinstance(weight, AffineWeight)
-        own = weight.scales.dtype if is_affine else weight.dtype
+    """x's dtype if that holds the weights well enough, and otherwise f32."""
+
+    def holds(weight: Any) -> bool:
+        bits, _, stored = storage_of(weight)
         # A bf16 has the range for any scale.
-        if own not in (dtype, I8, FP8) and not (is_affine and dtype == BF16):
-            raise SlowerError(
-                f"tensor cores take one dtype, and x is {SHORT_NAMES[dtype]} and a weight {SHORT_NAMES[own]}"
-            )
+        return stored in (x.dtype, I8, FP8) or (bits is not None and x.dtype == BF16)
+
+    dtype: DType = x.dtype if all(map(holds, weights)) else F32
+    _check_rows(row_count(x), dtype)
     return dtype
 
 
@@ -144,9 +142,7 @@ def _by_expert(
     _check_rows(len(experts))
     if experts.size < weights[0].matrices:
         raise DeclinedError("few of its rows would share an expert")
-    dtype = _multiplied_as(x, *weights)
-    if result.dtype != dtype:
-        raise SlowerError("weights that are rounded to 16 bits are too coarse for an f32 result")
+    dtype = F32 if result.dtype == F32 else _multiplied_as(x, *weights)
     return multiply(site, Product(x, weights, [result], dtype, experts=experts, **finish))[0]
 
 
