@@ -116,6 +116,8 @@ CASES = [
     ("affine_linear", {"tokens": 9, "k": 2112, "n": 40}),
     ("linear", {"tokens": 37, "k": 203, "n": 70, "dtype": "f16", "outliers": True}),
     ("linear", {"tokens": 600, "k": 3, "n": 1}),
+    ("affine_linear", {"tokens": 19, "k": 192, "n": 70, "dtype": "f32", "outliers": True}),
+    ("linear", {"tokens": 37, "k": 72, "n": 9, "dtype": "f32"}),
     ("linear", {"tokens": 5, "k": 72, "n": 130}),
     ("quantized_matmul", {"tokens": 19, "k": 2064, "n": 70, "dtype": "f32"}),
     ("quantized_matmul", {"tokens": 19, "k": 203, "n": 70, "blocks": "100x256x1"}),
@@ -209,13 +211,15 @@ def test_sm_80_decodes_every_fp8():
 
 def test_weights_may_differ_in_format():
     draw = Draw()
-    x, norm, bias = draw.uniform((9, 128), BF16), np.ones(128, BF16), draw.uniform([20], F32)
+    x, norm, bias = draw.uniform((19, 128), BF16), np.ones(128, BF16), draw.uniform([20], F32)
     weights = (
         draw.affine((20, 128), F32, 6, 32),
         draw.affine((20, 128), F16, 2, 64),
         draw.uniform((20, 128), BF16),
     )
     check("norm_qkv", [x, norm, weights, (bias, None, bias)], {}, HOPPER)
+    check("norm_qkv", [x.astype(F16), norm, weights], {}, AMPERE)
+    check("gather_qmm", [x, draw.affine((2, 20, 128), F16, 4, 64), np.ones((19, 1), I32)], {}, HOPPER)
     with pytest.raises(SlowerError, match="stored alike"):
         interpret("gated_linear", [x, *weights[:2]], {}, AMPERE)
 
@@ -331,7 +335,7 @@ def test_a_row_does_not_depend_on_the_others():
         (
             "tensor_core_matmul",
             "expert_gate",
-            EXPERTS | {"k": 640, "group_size": 128, "bits": 3, "experts": 2},
+            EXPERTS | {"k": 384, "n": 33, "tokens": 11, "group_size": 128, "bits": 3, "experts": 2},
         ),
         ("tensor_core_attention", "ragged_paged_attention", CHUNKS | {"head_dim": 16, "sliding_window": 40}),
     ],
@@ -351,7 +355,8 @@ def test_the_extreme_settings_give_right_answers(kernel, name, case, end):
     ("name", "case", "slower"),
     [
         ("affine_linear", {"tokens": 4, "k": 64, "n": 8}, False),
-        ("affine_linear", {"tokens": 8, "k": 64, "n": 8, "dtype": "f32"}, True),
+        ("flash_attention", {"tokens": 8, "heads": 2, "head_dim": 16, "dtype": "f32"}, True),
+        ("affine_linear", {"tokens": 16, "k": 64, "n": 8, "dtype": "f32"}, False),
         ("gather_qmm", EXPERTS | {"tokens": 5, "experts": 11}, False),
         ("flash_attention", {"tokens": 4, "heads": 2, "head_dim": 16}, False),
         ("flash_attention", {"tokens": 5, "heads": 2, "head_dim": 12}, True),

@@ -74,6 +74,7 @@ LARGE = {
     "int8": ([90], w8a8(2048, I8)),
     "dense": ([80], call(ops.linear, rows(2048), rows(14336))),
     "down": ([80], call(ops.linear_residual, rows(2048, 14336), affine(4096, 14336), rows(2048))),
+    "head": ([90], call(ops.affine_linear, shaped((32, 4096), F32), affine(128256, 4096))),
     "contiguous": ([], call(ops.flash_attention, shaped((1, 32, 2048, 128), BF16), CACHE, CACHE)),
     **{
         f"affine{bits}_{tokens}": ([], call(ops.affine_linear, rows(tokens), affine(14336, 4096, bits=bits)))
@@ -81,6 +82,7 @@ LARGE = {
     },
     **{f"paged_{format}": ([], paged(2048, format)) for format in ("int8", "fp8", "int4")},
     **{f"paged_{dim}": ([], paged(2048, dim=dim)) for dim in (64, 256)},
+    "paged_256_int4": ([], paged(2048, "int4", 256)),
 }
 
 

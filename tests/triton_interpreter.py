@@ -5,6 +5,7 @@ PTX manual, so that the kernels run just as they are compiled.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from types import SimpleNamespace
@@ -35,12 +36,19 @@ def cast(source, to, rounding=None):
     return TensorHandle(values.astype(AS_BITS.get(to.scalar.name, stored)).view(stored), to.scalar)
 
 
-def dot(left, right, sums, *precision):
+def halves(values):
+    high = values.astype(BF16).astype(F32)
+    return high, (values - high).astype(BF16)
+
+
+def dot(left, right, sums, precision, longest_sum):
     """Each element is summed alike, which BLAS does not promise."""
-    wide = [values_of(operand).astype(np.float64) for operand in (left, right)]
-    return TensorHandle(
-        (np.einsum("ik,kj->ij", *wide) + sums.data).astype(sums.data.dtype), sums.dtype.scalar
-    )
+    pairs = [(values_of(left), values_of(right))]
+    if left.data.dtype == F32:
+        assert precision.name == "BF16x3"
+        pairs = list(itertools.product(halves(left.data), halves(right.data)))[:3]
+    total = sum(np.einsum("ik,kj->ij", a.astype(np.float64), b.astype(np.float64)) for a, b in pairs)
+    return TensorHandle((total + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
 
 
 def look_up(a, b, c, table):
@@ -74,6 +82,8 @@ INSTRUCTIONS = {
 
 def instruction(text, constraints, handles, types, is_pure, pack):
     name, result, *sources = text.replace(",", "").removesuffix(";").split()
+    if name == "mov.b32":
+        return SimpleNamespace(get_result=lambda number: handles[0])
     assert (result, constraints, pack) == ("$0", "=r,r,r,r", 1)
     assert all(handle.data.dtype == U32 for handle in handles)
     operands = [handles[int(s[1:]) - 1].data if s.startswith("$") else int(s, 0) for s in sources]
@@ -144,6 +154,9 @@ def interpreting(kernel, memory):
         "create_inline_asm": instruction,
     }
     additions |= {"create_masked_load": memory.load, "create_masked_store": memory.store}
+    additions["options"] = dataclasses.replace(
+        BUILDER.options, allowed_dot_input_precisions=("tf32", "bf16x3")
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call))
         stack.enter_context(mock.patch.multiple(BUILDER, **additions))

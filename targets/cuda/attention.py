@@ -25,7 +25,7 @@ _LARGEST_HEAD = 256
 _MOST_SEQUENCES = 4096
 _MOST_SUMS_A_THREAD = 192
 
-candidates("tensor_core_attention", rows=(64, 128), keys=(32, 64, 128), warps=(4, 8), stages=(1, 2, 3))
+candidates("tensor_core_attention", rows=(64, 128), keys=(16, 32, 64, 128), warps=(4, 8), stages=(1, 2, 3))
 
 
 class Tile(msgspec.Struct, frozen=True):
@@ -54,11 +54,20 @@ def _checked(site: Site, batch: Batch, stored: Any, converts: bool = False) -> C
 
 def _tile(variant: CudaVariant, batch: Batch, format: str) -> Tile:
     width = 1 << (batch.dim - 1).bit_length()
-    is_plain = format == SHORT_NAMES[batch.result.dtype]
-    enough = batch.tokens * batch.heads >= 128 * variant.multiprocessors
-    rows = 128 if enough and width <= 128 else 64
-    keys = 64 if width * (1 if is_plain else 2) <= 128 else 32
-    default = Tile(rows, keys, rows // 16, 3 if variant.is_hopper else 2)
+    # Before Hopper, the warps of a tile that is wider than it is tall exchange their scores.
+    tall = batch.tokens * batch.heads >= 128 * variant.multiprocessors or (
+        width == 128 and not variant.is_hopper
+    )
+    rows = 128 if tall and width <= 128 else 64
+    # Decoding and capping both take registers.
+    is_plain = format == SHORT_NAMES[batch.result.dtype] and batch.soft_cap is None
+    keys = 64 if width <= (128 if is_plain else 64) else 32
+    warps = rows // 16 if variant.is_hopper or width <= 128 else 8
+    if width > 128 and not (is_plain or variant.is_hopper):
+        rows = 32
+    if width > 128 and format == "int4":
+        keys, warps = 16, 8
+    default = Tile(rows, keys, warps, 3 if variant.is_hopper else 2)
 
     def fits(tile: Tile) -> bool:
         return tile.rows * (width + tile.keys) <= _MOST_SUMS_A_THREAD * 32 * tile.warps

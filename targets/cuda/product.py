@@ -104,6 +104,9 @@ class Product:
     def blocks(self, columns: int) -> list[int]:
         return [-(-width * self.sides // columns) for width in self.widths]
 
+    def programs(self, tokens: int, columns: int) -> int:
+        return self.row_tiles(tokens) * sum(self.blocks(columns))
+
 
 def storage_of(weight: Any) -> tuple[Any, ...]:
     """Weights that are equal in this can share a kernel."""
@@ -122,14 +125,17 @@ def _default_tile(variant: CudaVariant, product: Product) -> Tile:
         # Rows that are not aligned are read in small pieces, each with a register for its address.
         return Tile(min(tokens, 32), 64, 32, 4, 3)
 
-    def programs(tokens: int, columns: int) -> int:
-        return product.row_tiles(tokens) * sum(product.blocks(columns))
+    if product.dtype == F32:
+        # Each operand is in registers three times: whole, and as its two halves.
+        return Tile(min(tokens, 64), 64, 64 if bits and tokens <= 32 else 32, 4, 3)
 
     def fills_waves(tokens: int, columns: int) -> bool:
-        waves = programs(tokens, columns) / variant.multiprocessors
+        waves = product.programs(tokens, columns) / variant.multiprocessors
         return waves >= 0.85 * math.ceil(waves)
 
-    columns = 128 if tokens >= 64 and programs(tokens, 128) >= 3 * variant.multiprocessors // 4 else 64
+    columns = (
+        128 if tokens >= 64 and product.programs(tokens, 128) >= 3 * variant.multiprocessors // 4 else 64
+    )
     if rows >= 256 and product.x.dtype == product.dtype != FP8:
         if variant.is_hopper and fills_waves(256, 128):
             tokens = 256
@@ -139,15 +145,19 @@ def _default_tile(variant: CudaVariant, product: Product) -> Tile:
     # With few rows, memory is the limit, and more of the weights must be in flight.
     depth = 128 if product.dtype.itemsize == 1 or (tokens <= 32 and bits) else 64
 
-    splits = 1
+    return Tile(tokens, columns, depth, warps, 4 if variant.is_hopper or tokens <= 32 else 3)
+
+
+def _with_splits(variant: CudaVariant, product: Product, tile: Tile) -> Tile:
+    splits, warps = 1, product.programs(tile.tokens, tile.columns) * tile.warps
     while (
         product.experts is None
-        and 2 * splits * programs(tokens, columns) * warps <= _RESIDENT_WARPS * variant.multiprocessors
+        and 2 * splits * warps <= _RESIDENT_WARPS * variant.multiprocessors
         and 2 * splits * _SHORTEST_SPLIT <= product.k
         and splits < _MOST_SPLITS
     ):
         splits *= 2
-    return Tile(tokens, columns, depth, warps, 4 if variant.is_hopper or tokens <= 32 else 3, splits)
+    return msgspec.structs.replace(tile, splits=splits)
 
 
 def _tile(variant: CudaVariant, product: Product, blocks: Sequence[int] | None) -> Tile:
@@ -157,7 +167,7 @@ def _tile(variant: CudaVariant, product: Product, blocks: Sequence[int] | None) 
             return 2 * sums <= _MOST_SUMS_A_THREAD and tile.depth <= _LONGEST_FP8_SUM
         return sums <= _MOST_SUMS_A_THREAD
 
-    default = _default_tile(variant, product)
+    default = _with_splits(variant, product, _default_tile(variant, product))
     if not blocks:
         return tuned(variant, "tensor_core_matmul", default, fits=fits, **product.facts)
     tokens, columns, depth = (

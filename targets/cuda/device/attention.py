@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from quiree.targets.cuda.arguments import Cache, Lengths
-from quiree.targets.cuda.device.numbers import LOG2_E, clamp, converted
+from quiree.targets.cuda.device.numbers import LOG2_E, clamp, computed_once, converted
 
 _COPIED_AT_ONCE = tl.constexpr(4096)
 _NO_SCORE = tl.constexpr(float("-inf"))
@@ -67,7 +67,11 @@ def _read(data: tl.tensor, cache: Cache, rows: tl.tensor, used: tl.tensor, c: tl
 
 @triton.jit
 def _rounded(stored: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return converted(stored, dtype) if scale is None else (converted(stored, tl.float32) * scale).to(dtype)
+    if scale is not None:
+        stored = computed_once((converted(stored, tl.float32) * scale).to(dtype))
+    elif stored.dtype != dtype:
+        stored = computed_once(converted(stored, dtype))
+    return stored
 
 
 @triton.jit
@@ -77,7 +81,8 @@ def _scores(queries: tl.tensor, cache: Cache, rows: tl.tensor, used: tl.tensor, 
     keys = _rounded(stored, c.k_scale, queries.dtype)
     products = tl.dot(queries, keys.T)
     if c.format == "int4":
-        products = tl.dot(queries, (stored - keys.to(tl.float32)).to(queries.dtype).T, products)
+        rest = _rounded(stored - keys.to(tl.float32), None, queries.dtype)
+        products = tl.dot(queries, rest.T, products)
     elif c.format is not None:
         products *= tl.load(cache.scales + rows, used, 0.0)[None, :]
     if c.soft_cap is None:

@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 
 from quiree.targets.cuda.arguments import Epilogue, Routing, Weight
-from quiree.targets.cuda.device.numbers import LOG2_E, clamp, converted, live_rows, load_unless, pick
+from quiree.targets.cuda.device.numbers import (
+    LOG2_E,
+    clamp,
+    computed_once,
+    converted,
+    live_rows,
+    load_unless,
+    pick,
+)
 from quiree.targets.cuda.device.weights import read_weight
 
 # A tile takes so many rows from a gate, then the same rows from its up, since a thread holds rows 8 apart.
@@ -82,13 +90,15 @@ def _finish(
 
 @triton.jit
 def _add_product(sums: tl.tensor, weight: tl.tensor, x: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    # An f32 is split into two bf16s, which keep 16 of its bits and all of its range.
+    precision: tl.constexpr = "bf16x3" if c.dtype == tl.float32 else None
     if c.dtype == tl.float8e4nv:
         # The fp8 tensor cores keep about 14 bits of a sum, so they only get short ones.
         return sums + tl.dot(weight, x, max_num_imprecise_acc=c.depth)
     elif c.weight_on_right:
-        return tl.dot(x.T, weight.T, sums.T, out_dtype=sums.dtype).T
+        return tl.dot(x.T, weight.T, sums.T, input_precision=precision, out_dtype=sums.dtype).T
     else:
-        return tl.dot(weight, x, sums, out_dtype=sums.dtype)
+        return tl.dot(weight, x, sums, input_precision=precision, out_dtype=sums.dtype)
 
 
 @triton.jit
@@ -128,7 +138,10 @@ def tensor_core_matmul(
         inputs = load_unless(
             x + (rows // c.repeats * c.k)[None, :] + depths, depths < c.k, c.k % c.depth == 0
         )
-        inputs = converted(inputs, c.dtype)
+        if c.dtype == tl.float32:
+            inputs = inputs.to(tl.float32)
+        elif inputs.dtype != c.dtype:
+            inputs = computed_once(converted(inputs, c.dtype))
         sums = _add_product(sums, read_weight(weight, weight_rows, start, c), inputs, c)
 
     if c.partial_width:

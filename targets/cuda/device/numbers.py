@@ -44,3 +44,9 @@ def converted(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = (magnitude | (magnitude + 1) & 0x80) << 7 | (wide & 0x80) << 8
         values = bits.to(tl.float16, bitcast=True) * 256.0
     return values.to(dtype)
+
+
+@triton.jit
+def computed_once(halves: tl.tensor) -> tl.tensor:
+    """The same values. Triton would otherwise compute them again in each warp that multiplies by them."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [halves], halves.dtype, is_pure=False, pack=2)

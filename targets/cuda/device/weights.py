@@ -147,7 +147,7 @@ def read_weight(weight: Weight, rows: tl.tensor, start: tl.tensor, c: tl.constex
             _terms(weight.scales, rows, start, c),
             _terms(weight.offsets, rows, start, c),
         )
-        if scale.dtype == c.dtype and bits <= scale.dtype.fp_mantissa_width:
+        if scale.dtype == c.dtype and c.dtype != tl.float32 and bits <= scale.dtype.fp_mantissa_width:
             values = _decoded_in_pairs(units, scale, offset, bits, codes)
         else:
             values = _decoded_in_f32(units, scale, offset, bits, codes, c.dtype)
