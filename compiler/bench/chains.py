@@ -1,8 +1,10 @@
 """An op called several times in a row, so that its kernels' time can be told from the cost of a call."""
 
 import dataclasses
+import functools
 from typing import Any
 
+import jax
 import msgspec
 
 from quiree.compiler.entries import Source, find_op
@@ -12,7 +14,7 @@ from quiree.runtime.bench.suites import chain_name
 from quiree.runtime.bench.trials import size_of
 from quiree.targets.variant import Variant
 
-_FEWEST_LINKS, _MOST_LINKS = 3, 17
+_FEWEST_LINKS, _MOST_LINKS = 3, 9
 _CHAIN_BYTES = 2 << 30
 
 
@@ -40,8 +42,10 @@ def _chain(source: Source, tokens: int | None, long: bool) -> Source:
     fitting = _CHAIN_BYTES // size_of([one, shapes(signature.result, True)])
     links = min(max(fitting, _FEWEST_LINKS), _MOST_LINKS) if long else 1
 
+    link = jax.jit(functools.partial(op.function, **options))  # It is traced once.
+
     def chain(*values: Any) -> Any:
-        return [op.function(*values[at : at + len(one)], **options) for at in range(0, len(values), len(one))]
+        return [link(*values[at : at + len(one)]) for at in range(0, len(values), len(one))]
 
     name, parameters = chain_name(source.name, tokens, long), list(enumerate(signature.parameters * links))
     program = trace(

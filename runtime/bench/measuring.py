@@ -137,7 +137,7 @@ def _measure(trial: Trial, module: Module, name: str, label: str, settings: Sett
         arithmetic=work.arithmetic,
     )
     try:
-        sets = trial.sets(module.put, trial.arguments)
+        sets = trial.resident(module)
         prepared = trial.prepared(entry, sets)
         error = trial.check(prepared())
         ways = {way: made for way, make in settings.ways.items() if (made := make(trial, entry, sets))}

@@ -68,7 +68,7 @@ class Suite:
         )
         links = len(long.signature.parameters) // len(trial.arguments)
         if len(sets) < links:  # A chain writes to no array twice.
-            sets = trial.sets(module.put, trial.arguments, links) if trial.donated else (sets * links)[:links]
+            sets = trial.resident(module, links) if trial.donated else (sets * links)[:links]
         groups = [sets[first : first + links] for first in range(0, len(sets) - links + 1, links)]
         call = trial.prepared(long, [[value for values in group for value in values] for group in groups])
         trial.check(call()[-1])
@@ -83,7 +83,7 @@ class Suite:
             module = self._module(folder, f"{variant}:portable", trial.device) if folder else None
             if module is None:
                 raise CompileError(reason)
-            call = trial.prepared(module[name], trial.sets(module.put, trial.arguments))
+            call = trial.prepared(module[name], trial.resident(module))
             trial.check_peer([np.asarray(leaf) for leaf in trees.leaves(call())])
             return Contestant(call)
 

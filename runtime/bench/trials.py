@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from quiree.runtime import trees
+from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.bench.timing import COLD_BYTES, Call, Contestant, rotating
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.calls import EntryPoint
@@ -20,6 +21,8 @@ from quiree.runtime.module import Module
 # A smaller argument would be in a cache in a real program too, and does not rotate.
 WARM_BYTES = 128 << 10
 _MOST_COPIES = 256
+# With more FLOPs a byte, a CPU hardly waits for memory, and fewer copies save the time of making them.
+_CPU_BOUND_FLOPS = 200
 # A peer rounds in its own way. Past this NMSE, it did another job.
 _PEER_TIER = 1e-2
 
@@ -33,6 +36,16 @@ Rival = Callable[["Trial"], Mapping[str, Callable[[], Contestant]]]
 
 def size_of(value: Any) -> int:
     return sum(leaf.nbytes for leaf in trees.leaves(value))
+
+
+def _copy_of(value: Any) -> Any:
+    if isinstance(value, PackedWeight):
+        return PackedWeight.of(value.record, value.layout, _copy_of(value.data))
+    if (parts := trees.children(value, "")) is not None:
+        return trees.with_parts(value, [_copy_of(part) for _, part in parts])
+    copy = value.copy()
+    copy.known = value.known
+    return copy
 
 
 def unbound_module(bundle: Bundle, build: Build, device: Device) -> Module:
@@ -64,7 +77,9 @@ class Trial:
         touched = min(size, size * self.work.bytes // max(size_of(self.arguments), 1))
         if touched < WARM_BYTES:
             return 1
-        return max(1, min(-(-COLD_BYTES // touched), 2 * COLD_BYTES // size, _MOST_COPIES))
+        computes = self.device.shares_host_memory and self.work.flops > _CPU_BOUND_FLOPS * self.work.bytes
+        cold = COLD_BYTES // 4 if computes else COLD_BYTES
+        return max(1, min(-(-cold // touched), 2 * cold // size, _MOST_COPIES))
 
     def sets(self, put: Callable[[Any], Any], arguments: Sequence[Any], fewest: int = 1) -> Sets:
         """Copies of the large arguments and of those that are written, around one of each of the others."""
@@ -74,6 +89,17 @@ class Trial:
             [shared[at] if at in shared else put(value) for at, value in enumerate(arguments)]
             for _ in range(max(self.copies(sum(large.values())), fewest))
         ]
+
+    def resident(self, module: Module, fewest: int = 1) -> Sets:
+        """Our own `sets`. An argument is uploaded and packed once, and copied on the device."""
+        firsts: dict[int, Any] = {}
+
+        def put(value: Any) -> Any:
+            if id(value) in firsts:
+                return _copy_of(firsts[id(value)])
+            return firsts.setdefault(id(value), module.put(value))
+
+        return self.sets(put, self.arguments, fewest)
 
     @staticmethod
     def prepared(entry: EntryPoint, sets: Sets) -> Call:

@@ -134,10 +134,10 @@ def _chosen_peers(named: Sequence[str], every: bool) -> list[str]:
             raise unknown_name("peer", peer, PEERS)
         if not is_installed(*PEERS[peer]):
             raise ArgumentError(f"the peer {peer} needs {' and '.join(PEERS[peer])}; install what is missing")
-    missing = [peer for peer in PEERS if every and not is_installed(*PEERS[peer])]
+    missing = [peer for peer in PEERS if every and not named and not is_installed(*PEERS[peer])]
     if missing:
         complain(f"Not installed, so not timed: {', '.join(missing)}.")
-    return [peer for peer in PEERS if (every or peer in named) and peer not in missing]
+    return [peer for peer in PEERS if (peer in named if named else every) and peer not in missing]
 
 
 def _measure(asked: _Asked, seconds: float, gguf: Path | None, python: Path) -> "Results":
