@@ -187,5 +187,7 @@ AFFINE_LINEAR = Op(
         *({"tokens": 5, "k": 256, "n": 33, "bits": bits, "activations": "int8"} for bits in BITS),
         {"tokens": 1, "k": 4096, "n": 4096},
         {"tokens": 130, "k": 576, "n": 1536},
+        {"tokens": 16, "k": 4096, "n": 520},
+        {"tokens": 512, "k": 384, "n": 8192},
     ],
 )

@@ -483,6 +483,7 @@ FLASH_ATTENTION = Op(
         _PADDED | {"tokens": 1, "head_dim": 64, "kv_len": 77, "scale": 0.5},
         _PADDED
         | {"tokens": 19, "head_dim": 40, "kv_len": 70, "batch": 2, "sliding_window": 23, "dtype": "f32"},
+        _PADDED | {"tokens": 13, "head_dim": 64, "kv_len": 81},
     ],
     more_cases=[
         *in_every_dtype({"tokens": 8, "heads": 4, "head_dim": 32, "seed": 41}),
@@ -490,6 +491,7 @@ FLASH_ATTENTION = Op(
         _PADDED | {"tokens": 9, "head_dim": 96, "kv_len": 20, "pos_offset": 15, "sliding_window": 3},
         _PADDED | {"tokens": 3, "head_dim": 32, "kv_len": 60, "pos_offset": 2, "dtype": "f16"},
         {"tokens": 300, "heads": 9, "kv_heads": 3, "head_dim": 64, "kv_len": 333, "capacity": 512},
+        {"tokens": 530, "heads": 32, "kv_heads": 8, "head_dim": 128},
         {"tokens": 1, "heads": 32, "kv_heads": 8, "head_dim": 128, "kv_len": 4001, "capacity": 4096},
     ],
 )

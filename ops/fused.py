@@ -330,7 +330,7 @@ GATED_LINEAR = Op(
     reference=_gated_reference,
     example=_gated_example,
     rows=(0,),
-    cases=[{"tokens": 1, "k": 128, "n": 37}],
+    cases=[{"tokens": 1, "k": 128, "n": 37}, {"tokens": 19, "k": 128, "n": 37}],
     more_cases=[
         *in_every_dtype({"tokens": 19, "k": 576, "n": 1536}),
         {"tokens": 7, "k": 70, "n": 9, "bits": None, "norm": False, "activation": "gelu_tanh"},

@@ -221,6 +221,7 @@ QUANTIZED_MATMUL = Op(
         {"tokens": 1, "k": 1000, "n": 50, "dtype": "f32", "outliers": True},
         {"tokens": 21, "k": 203, "n": 70, "dtype": "f16", "w_dtype": "fp8", "quantize_activations": False},
         {"tokens": 21, "k": 203, "n": 70, "dtype": "f32", "quantize_activations": False, "outliers": True},
+        {"tokens": 128, "k": 4096, "n": 260, "w_dtype": "fp8"},
         {"tokens": 130, "k": 300, "n": 260, "blocks": "128x256x128"},
         *({"tokens": 128, "k": k, "n": n, "seed": 1234} for k, n in _LARGE_SHAPES),
     ],

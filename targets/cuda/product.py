@@ -239,8 +239,6 @@ def multiply(site: Site, product: Product, blocks: Sequence[int] | None = None) 
     )
     if not has_parts:
         return results
-    grid = -(-result_rows // _ROWS_SUMMED_AT_ONCE), column_blocks, 1
-    arguments = site.live, *results, *finishing
-    return launch.run(
-        variant, Launch("matmul.sum_parts", grid, arguments, constants._replace(tokens=_ROWS_SUMMED_AT_ONCE))
-    )
+    constants = constants._replace(tokens=_ROWS_SUMMED_AT_ONCE)
+    grid = -(-result_rows // constants.tokens), column_blocks, 1
+    return launch.run(variant, Launch("matmul.sum_parts", grid, (site.live, *results, *finishing), constants))

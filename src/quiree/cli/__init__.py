@@ -1,6 +1,7 @@
 """The `quiree` command."""
 
 import sys
+import warnings
 
 import typer
 
@@ -33,6 +34,7 @@ for _command in (
 
 
 def main() -> None:
+    warnings.showwarning = lambda message, *place: complain(f"warning: {message}")  # type: ignore[assignment, misc]
     try:
         app()
     except MemoryError as error:
