@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from quiree.compiler.fences import TAKE_FENCES, is_straight, without_last_uses
 from quiree.compiler.iree_compile import compile_mlir
 from quiree.compiler.matrix_shaders import made_valid, uses_matrices
 from quiree.compiler.submissions import one_at_a_time
@@ -32,7 +33,11 @@ def compile_module(text: str, variant: Variant, stages: Path | None = None) -> b
     def run(text: str, *phases: str) -> bytes:
         return compile_mlir(text, [*variant.flags, *phases], stages)
 
-    scheduled = run(_KERNEL.sub(hollow, text), "--compile-to=stream").decode()
+    functions = _KERNEL.sub(hollow, text)
+    if variant.takes_fences and is_straight(functions):
+        scheduled = without_last_uses(run(functions, TAKE_FENCES, "--compile-to=stream").decode())
+    else:
+        scheduled = run(functions, "--compile-to=stream").decode()
     whole = _KERNEL.sub(
         lambda kernel: kernels.get(kernel[2], kernel[0]), _SCRATCH.sub(_known_size, scheduled)
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quiree.runtime import trees
+from quiree.runtime import dlpack, trees
 from quiree.runtime.arrays import DeviceArray, PackedWeight, to_host
 from quiree.runtime.checks import check_dtype, check_shape
 from quiree.runtime.devices import Device
@@ -79,7 +79,9 @@ def accept(
     value: Any, name: str, tensor: Tensor, rows: int | str | None, device: Device
 ) -> HostArray | DeviceArray:
     """The array to pass for a leaf. With `rows`, that replaces the tensor's first size."""
-    if not isinstance(value, DeviceArray):
+    if not isinstance(value, DeviceArray) and dlpack.is_on(value, device):
+        value = DeviceArray.borrow(device, value, name)
+    elif not isinstance(value, DeviceArray):
         value = to_host(scalar_array(value, name, tensor.dtype), name)
     elif value.device is not device:
         raise ArgumentError(

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from iree import runtime as rt
 
+from quiree.runtime import dlpack, queues
 from quiree.runtime.checks import check_array, check_dtype, check_shape
-from quiree.runtime.devices import Device, Host, open_device, reporting
+from quiree.runtime.devices import DLPACK_HOST, DLPACK_NONE, Device, Host, open_device, reporting
 from quiree.runtime.dtypes import (
     BF16,
     BOOL,
@@ -38,13 +39,22 @@ _ELEMENT_TYPES = {
     }.items()
 }  # fmt: skip
 
-_DLPACK_CPU = 1
-
 
 class DeviceArray:
     """An array in a device's memory. `np.asarray` copies its present contents to the host."""
 
-    __slots__ = ("_host", "_view", "buffer", "capacity", "device", "dtype", "known", "shape", "shared")
+    __slots__ = (
+        "_host",
+        "_view",
+        "buffer",
+        "capacity",
+        "device",
+        "dtype",
+        "known",
+        "shape",
+        "shared",
+        "span",
+    )
 
     def __init__(
         self, device: Device, shape: tuple[int, ...], dtype: DType, capacity: int, buffer: Any = None
@@ -54,7 +64,8 @@ class DeviceArray:
         self.buffer = device.allocate(capacity) if buffer is None else buffer
         # The host's copy of indices that came from it, so that guards can read them.
         self.known: HostArray | None = None
-        # Its memory, once another library has it through DLPack.
+        # Once another library has it through DLPack: its addresses, and on the CPU its memory.
+        self.span: range | None = None
         self.shared: HostArray | None = None
         self._view: Any = None
         self._host: HostArray | None = None
@@ -79,6 +90,18 @@ class DeviceArray:
         content = np.frombuffer(memory, U8)
         array = cls(device, tensor.shape, tensor.dtype, tensor.nbytes, device.borrow(content))
         array._host = content[: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
+        return array
+
+    @classmethod
+    def borrow(cls, device: Device, value: Any, name: str) -> "DeviceArray":
+        """Over the memory of another library's array, for which `dlpack.is_on` holds."""
+        tensor = Tensor.of(getattr(value, "shape", ()), check_dtype(name, value, *SHORT_NAMES))
+        if not tensor.nbytes:
+            return cls.empty(device, tensor)
+        buffer, span = dlpack.borrow(value, name, tensor.nbytes, device)
+        array = cls(device, tensor.shape, tensor.dtype, tensor.nbytes, buffer)
+        array._share(span)
+        device.await_borrowers()
         return array
 
     def first_rows(self, rows: int) -> "DeviceArray":
@@ -111,11 +134,12 @@ class DeviceArray:
         check_dtype("values", array, self.dtype)
         self.fill_from(array)
         if self.dtype == I32:
-            self.known = array.copy() if self.shared is None else self.shared
+            self.known = array.copy() if self.span is None else self.shared
 
     def fill_from(self, array: HostArray) -> None:
         """Overwrites the first rows, unchecked."""
         if not self.device.shares_host_memory:
+            queues.settle(array)
             self.device.upload(array, self.buffer)
         elif array.shape == self.shape:
             self._mapped()[...] = array
@@ -123,9 +147,9 @@ class DeviceArray:
             self._mapped()[: len(array)] = array
 
     def read_into(self, array: HostArray) -> None:
-        """Copies the first rows out, unchecked."""
+        """Copies the first rows out, unchecked. In a queue, a GPU's arrive at the wait."""
         if not self.device.shares_host_memory:
-            array[...] = self.device.download(self.buffer, array.nbytes).view(self.dtype).reshape(array.shape)
+            self.device.download(self.buffer, array)
         else:
             array[...] = self._mapped() if array.shape == self.shape else self._mapped()[: len(array)]
 
@@ -139,26 +163,44 @@ class DeviceArray:
             raise ArgumentError("a DeviceArray converts by copying; DLPack shares its memory on the CPU")
         array = np.empty(self.shape, self.dtype)
         self.read_into(array)
+        queues.settle(array)
         return array if dtype is None else array.astype(dtype, copy=False)
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU, 0
+    def copy(self) -> "DeviceArray":
+        """Another array on the same device."""
+        other = DeviceArray(self.device, self.shape, self.dtype, self.nbytes)
+        if self.nbytes:
+            self.device.copy(self.buffer, 0, other.buffer, 0, self.nbytes)
+        return other
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """Shares the memory on the CPU. From a GPU it gives a copy on the host."""
-        if copy is False and not self.device.shares_host_memory:
-            raise BufferError(f"an array on {self.device.target} reaches the host only as a copy")
-        source = self
-        if copy or not self.device.shares_host_memory:
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_HOST if self.device.dlpack == DLPACK_NONE else self.device.dlpack
+
+    def __dlpack__(self, *, copy: bool | None = None, dl_device: Any = None, **options: Any) -> Any:
+        """Shares the memory on the CPU and on CUDA. Other devices give a copy on the host."""
+        device, wanted = self.device, tuple(dl_device or self.__dlpack_device__())
+        if wanted == device.dlpack:
+            source = self.copy() if copy else self
+            device.finish()
+        elif wanted != DLPACK_HOST:
+            raise BufferError(f"an array on {device.target} can't move to DLPack's device {wanted}")
+        elif copy is False:
+            raise BufferError(f"an array on {device.target} reaches the host only as a copy")
+        else:
             source = DeviceArray(open_device("cpu"), self.shape, self.dtype, self.nbytes)
             self.read_into(source._mapped())
-        else:
-            self.shared = self._mapped()
-            self.known = None if self.known is None else self.shared
+            queues.settle(source._mapped())
         try:
-            return source.device.hal.create_dlpack_capsule(source.view(self.shape), _DLPACK_CPU, 0)
+            capsule = source.device.hal.create_dlpack_capsule(source.view(self.shape), *wanted)
         except ValueError:
             raise BufferError(f"DLPack can't carry {SHORT_NAMES[self.dtype]} here; use np.asarray") from None
+        source._share(dlpack.addresses(capsule, self.nbytes))
+        return capsule
+
+    def _share(self, span: range) -> None:
+        self.span, self.device.has_borrowers = span, True
+        self.shared = self._mapped() if self.device.shares_host_memory else None
+        self.known = None if self.known is None else self.shared
 
 
 class PackedWeight(AffineWeight):
@@ -181,7 +223,7 @@ def to_host(value: Any, name: str) -> HostArray:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.device.type != "cpu":
-            raise ArgumentError(f"{name} is on {value.device}; expected a host array")
+            raise ArgumentError(f"{name} is on {value.device}; expected it on the host or the call's device")
         dtype = check_dtype(name, value, *SHORT_NAMES)
         same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
         array: HostArray = value.detach().view(same_size).numpy().view(dtype)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from iree import runtime as rt
 
-from quiree.runtime import arguments, trees
+from quiree.runtime import arguments, queues, trees
 from quiree.runtime.arrays import DeviceArray, PackedWeight
-from quiree.runtime.devices import Host
+from quiree.runtime.devices import Device, Host
 from quiree.runtime.dtypes import I32
 from quiree.runtime.errors import ArgumentError, BundleError
 from quiree.runtime.functions import Executable, Function, Slot, Workspace
@@ -52,20 +52,26 @@ class Plan:
 class Prepared(Plan):
     """A call whose arguments were checked once. Each run reads their present contents into `result`."""
 
-    __slots__ = ("_steps", "result")
+    __slots__ = ("_queued_on", "_steps", "result")
 
     result: Any
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
         super().__init__()
+        self._queued_on = device if device.is_queued else None
         self._steps: list[Callable[[], Any]] = []
 
     def do(self, step: Callable[..., Any], *operands: Any) -> None:
         self._steps.append(functools.partial(step, *operands))
 
     def __call__(self) -> Any:
-        for step in self._steps:
-            step()
+        if self._queued_on is None:
+            for step in self._steps:
+                step()
+        else:
+            with self._queued_on.together():
+                for step in self._steps:
+                    step()
         return self.result
 
 
@@ -166,7 +172,7 @@ class Program:
     ) -> None:
         """One call of the VMFB, on `rows` rows from `start`."""
         space, bucketed = plan.workspace(function), bool(self.signature.buckets)
-        refs = rt.VmVariantList(len(inputs) + len(results) + 2)
+        refs = rt.VmVariantList(len(inputs) + len(results) + 4)
         for value, slot, (at, _) in zip(inputs, function.inputs, self.sources, strict=True):
             if self.is_rows[at]:
                 value = self._input(plan, function, slot, value, start, rows)
@@ -185,6 +191,7 @@ class Program:
                 value = staged
             refs.push_ref(value.buffer)
         refs.push_ref(space.transients)
+        function.add_fences(refs)
         plan.do(function.invoke, refs, space.results)
         for staged, value, slot in copies:
             if type(value) is not DeviceArray:
@@ -225,6 +232,13 @@ def _host_view(value: Any) -> Any:
     return value.shared if type(value) is DeviceArray else value if type(value) is np.ndarray else None
 
 
+def _same_array(first: Any, second: Any) -> bool:
+    """Each argument from another library becomes a device array of its own."""
+    if type(first) is not DeviceArray or type(second) is not DeviceArray:
+        return False
+    return first is second or (first.span is not None and first.span == second.span)
+
+
 class EntryPoint:
     """An entry of a loaded module. Call it with its arguments, and optionally `out=` for the result."""
 
@@ -240,15 +254,21 @@ class EntryPoint:
                 )
 
     def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
-        plan = Plan()
+        plan, device = Plan(), self._program.device
         try:
-            return self._plan(plan, positional, named, out)
+            if not device.is_queued:
+                return self._plan(plan, positional, named, out)
+            with device.together() as batch:
+                try:
+                    return self._plan(plan, positional, named, out)
+                finally:
+                    batch.flush()  # Another thread's call may use the workspace next.
         finally:
             plan.release()
 
     def prepare(self, /, *positional: Any, out: Any = None, **named: Any) -> Prepared:
         """Checks the arguments and sets all memory aside now, so that running the result does neither."""
-        prepared = Prepared()
+        prepared = Prepared(self._program.device)
         prepared.result = self._plan(prepared, positional, named, out)
         for function in prepared.workspaces:
             function.executable.start_workers()
@@ -319,7 +339,7 @@ class EntryPoint:
             donor = self.signature.aliases.get(index)
             wanted = rows if rows and donor is None else None
             value = found[index] = arguments.accept(found[index], name, slot.tensor, wanted, program.device)
-            if donor is not None and (value is not leaves[donor] or type(value) is not DeviceArray):
+            if donor is not None and not _same_array(value, leaves[donor]):
                 raise ArgumentError(
                     f"{name} must be {program.names[donor]}, put on the device and updated in place"
                 )
@@ -336,8 +356,15 @@ class EntryPoint:
         for at, value in enumerate(given):
             positions.setdefault(id(value), []).append(at)
         on_host = {at: view for at, value in enumerate(given) if (view := _host_view(value)) is not None}
+        spans = {
+            at: value.span for at, value in enumerate(given) if type(value) is DeviceArray and value.span
+        }
         for at in written:
             clashes = positions[id(given[at])]
+            if span := spans.get(at):
+                clashes = [
+                    other for other, its in spans.items() if its.start < span.stop and span.start < its.stop
+                ]
             if at in on_host:
                 clashes = [other for other, view in on_host.items() if np.shares_memory(view, on_host[at])]
             for other in clashes:
@@ -353,6 +380,9 @@ class EntryPoint:
         """Indices that a device computed are not read back. The kernels bound those."""
         arrays = [value.known if type(value) is DeviceArray else value for value in values]
         if not any(array is None for array in arrays):
+            if self._program.device.is_queued:
+                for array in arrays:
+                    queues.settle(array)
             try:
                 GUARDS[guard.check](*arrays, **guard.limits)
             except ArgumentError as error:

@@ -7,18 +7,19 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from iree import runtime as rt
 
-from quiree.runtime import exits, hardware
+from quiree.runtime import cuda_context, exits, hardware, queues
+from quiree.runtime.batches import Copy
 from quiree.runtime.dtypes import U8, HostArray
 from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
 from quiree.runtime.target_names import PLAIN_VULKAN, usual_name
+from quiree.runtime.timelines import Moment, Submit, Timeline
 
 # Each target's IREE driver, best target first. IREE has none for TPUs, so it emulates one on the CPU.
 DRIVERS = {
@@ -38,6 +39,8 @@ _ADVICE = {
 }
 _STAGING_BYTES = 16 << 20
 _HUGE_PAGE = 2 << 20
+
+DLPACK_NONE, DLPACK_HOST, DLPACK_CUDA = (0, 0), (1, 0), 2
 
 # Objects that are alive at exit are meant to be.
 rt._binding.disable_leak_checker()
@@ -95,9 +98,13 @@ def failure(action: str, error: Exception) -> TargetError:
 
 
 class Device:
-    """A GPU. Data reaches it through one staging buffer."""
+    """A GPU. It does its work in the order of submission, whichever thread that came from."""
 
     shares_host_memory = False
+    is_queued = True
+    # DLPack's type and number for it, where other libraries can share its memory, and whether any has.
+    dlpack: tuple[int, int] = DLPACK_NONE
+    has_borrowers = False
     emulated = False
     _memory = int(rt.MemoryType.DEVICE_LOCAL)
     _usage = int(rt.BufferUsage.DEFAULT)
@@ -114,7 +121,6 @@ class Device:
         # Changes with the hardware or its driver.
         self.identity = "\n".join([name, description, *sorted(features)])
         self.is_software = "\ntype: cpu" in description
-        self._transferring = threading.Lock()
 
     @functools.cached_property
     def hal(self) -> Any:
@@ -138,33 +144,60 @@ class Device:
         except (RuntimeError, ValueError, MemoryError) as error:
             raise failure(f"can't allocate {size} bytes on {self.target}", error) from None
 
-    def upload(self, array: HostArray, buffer: Any) -> None:
-        content, (staging, window) = np.ascontiguousarray(array).reshape(-1).view(U8), self._staging
-        with self._transferring:
-            for start in range(0, content.size, _STAGING_BYTES):
-                part = content[start : start + _STAGING_BYTES]
-                window[: part.size] = part
-                self.copy(staging, 0, buffer, start, part.size)
+    def together(self) -> AbstractContextManager[Any]:
+        """The copies and calls in this block are waited for once: at its end, or by the caller's queue."""
+        return queues.batch_on(self) if self.is_queued else nullcontext()
 
-    def download(self, buffer: Any, size: int) -> HostArray:
-        content, (staging, window) = np.empty(size, U8), self._staging
-        with self._transferring:
-            for start in range(0, size, _STAGING_BYTES):
-                part = content[start : start + _STAGING_BYTES]
-                self.copy(buffer, start, staging, 0, part.size)
-                part[:] = window[: part.size]
-        return content
+    def upload(self, array: HostArray, buffer: Any) -> None:
+        with self.together() as batch:
+            batch.upload(array, buffer)
+
+    def download(self, buffer: Any, array: HostArray) -> None:
+        """Inside `together`, the array is filled only by the wait."""
+        with self.together() as batch:
+            batch.download(buffer, array)
 
     def copy(self, source: Any, source_start: int, target: Any, target_start: int, size: int) -> None:
-        self.check_usable()
-        with reporting(f"a copy failed on {self.target}"):
-            commands, done = rt.HalCommandBuffer(self.hal), self.hal.create_semaphore(0)
-            commands.copy(source, target, source_start, target_start, size, end=True)
-            self.hal.queue_execute(commands, [], [(done, 1)])
-            done.wait(1)
+        with self.together() as batch:
+            batch.copy((source, source_start, target, target_start, size))
 
-    @functools.cached_property
-    def _staging(self) -> tuple[Any, HostArray]:
+    def finish(self) -> None:
+        """Waits for all the work so far, even inside a queue."""
+        if self.is_queued:
+            with self.together() as batch:
+                batch.wait()
+            self.wait(self._staging.latest)
+
+    def copying(self, copies: Sequence[Copy]) -> Submit:
+        def submit(ready: Moment, done: Moment) -> None:
+            commands = rt.HalCommandBuffer(self.hal)
+            for source, source_start, target, target_start, size in copies:
+                commands.copy(source, target, source_start, target_start, size)
+            commands.end()
+            self.hal.queue_execute(commands, [ready], [done])
+
+        return submit
+
+    def submit(self, submit: Submit, name: str) -> Moment:
+        self.check_usable()
+        with reporting(f"{name} failed on {self.target}"):
+            return self._staging.submit(submit)
+
+    def wait(self, moment: Moment) -> None:
+        self.check_usable()
+        with reporting(f"a call or a copy failed on {self.target}"):
+            moment.semaphore.wait(moment.value)
+
+    def await_borrowers(self) -> None:
+        """Waits for other libraries' work on memory that they share with quiree."""
+        if self.has_borrowers and self.target == "cuda":
+            cuda_context.synchronize(self.dlpack[1])
+
+    def take_staging(self) -> tuple[Any, HostArray]:
+        """A buffer that both sides can reach, and the host's view of it."""
+        self.check_usable()
+        with suppress(IndexError):
+            return self._staging.idle.pop()
         memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
         with reporting(f"can't allocate a staging buffer on {self.target}"):
             buffer = self._allocator.allocate_buffer(
@@ -172,11 +205,23 @@ class Device:
             )
             return buffer, buffer.map().asarray((_STAGING_BYTES,), U8)
 
+    def release_staging(self, staging: tuple[Any, HostArray]) -> None:
+        self._staging.idle.append(staging)
+
+    @functools.cached_property
+    def _staging(self) -> Timeline:
+        """One for all threads, even if they first ask together."""
+        with reporting(f"can't open the {self.target} device"):
+            timeline: Timeline = vars(self).setdefault("_staging", Timeline(self.hal))
+        return timeline
+
 
 class Host(Device):
     """The CPU. `hal` runs on the calling thread, `workers` on every core, over the same buffers."""
 
     shares_host_memory = True
+    is_queued = False
+    dlpack = DLPACK_HOST
     _memory = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
     _usage = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 
@@ -245,6 +290,9 @@ def _open(target: str, index: int) -> Device:
         description, info = sorted(described, key=lambda pair: "\ntype: cpu" in pair[0])[index]
         read_features = hardware.rocm_features if target == "rocm" else hardware.vulkan_features
         features = hardware.cuda_features(index) if target == "cuda" else read_features(description)
-        return Device(
+        device = Device(
             target, info["name"], functools.partial(driver.create_device, info), features, description
         )
+    if target == "cuda":
+        device.dlpack = DLPACK_CUDA, index
+    return device

@@ -14,6 +14,7 @@ from quiree.runtime import devices, exits
 from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.devices import Device, Host, failure, reporting
 from quiree.runtime.dtypes import I32
+from quiree.runtime.timelines import Moment
 from quiree.runtime.trees import Tensor
 
 # Waking the workers costs tens of microseconds. Between these times, both ways are tried.
@@ -99,6 +100,7 @@ class Function:
         self.inputs, self.outputs = list(map(Slot, inputs)), list(map(Slot, outputs))
         self._function = executable.module.lookup_function(symbol)
         self.transient_bytes = int(self._function.reflection.get("iree.abi.transients.size.constant", 0))
+        self._takes_fences = self._function.reflection.get("iree.abi.model") == "coarse-fences"
         self.idle_workspaces: list[Workspace] = []
         large = sum(tensor.nbytes for tensor in (*inputs, *outputs)) > _LARGE_BYTES
         # The latest time of a call on this thread, and on the workers.
@@ -107,10 +109,15 @@ class Function:
 
     def invoke(self, arguments: Any, results: Any) -> None:
         device = self.executable.device
+        if device.is_queued:
+            with device.together() as batch:
+                batch.submit(
+                    functools.partial(self._submit, arguments, results), self.symbol, self, arguments
+                )
+            return
         exits.enter()
         try:
-            if devices.forked or not device.shares_host_memory:
-                device.check_usable()
+            if devices.forked:
                 self.executable.context.invoke(self._function, arguments, results)
                 return
             threaded = self._prefers_workers()
@@ -125,6 +132,23 @@ class Function:
             raise failure(f"{self.symbol} failed on {device.target}", error) from None
         finally:
             exits.leave()
+
+    def add_fences(self, arguments: Any) -> None:
+        """Each call moves them on, so that a prepared call's list is built only once."""
+        for _ in range(2 if self._takes_fences else 0):
+            arguments.push_ref(rt.HalFence(1))
+
+    def _submit(self, arguments: Any, results: Any, ready: Moment, done: Moment) -> None:
+        """In an older bundle, or one with a loop, a function takes no fences, so the host waits for it."""
+        # One with nothing to write would signal at once, ahead of its turn.
+        if not (self._takes_fences and any(slot.nbytes for slot in self.outputs)):
+            ready.semaphore.wait(ready.value)
+        if self._takes_fences:
+            for at, moment in enumerate((ready, done), len(arguments) - 2):
+                arguments.get_as_object(at, rt.HalFence).insert(*moment)
+        self.executable.context.invoke(self._function, arguments, results)
+        if not self._takes_fences:
+            done.semaphore.signal(done.value)
 
     def _prefers_workers(self) -> bool:
         """Both ways give the same bits, so the one that was last faster is taken."""

@@ -53,12 +53,17 @@ def rocm_features(description: str) -> frozenset[str]:
     return frozenset(re.findall(r"gpu-arch-name: (\w+)", description))
 
 
+@functools.cache
+def cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def cuda_features(index: int) -> frozenset[str]:
     """`sm_N` for the device's compute capability and each earlier one, whose PTX it also runs.
 
     `sm_Na` stands for the instructions that only this very capability has.
     """
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    driver = cuda_driver()
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     driver.cuDeviceGet(ctypes.byref(device), index)
     # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from quiree.runtime import arguments, trees
+from quiree.runtime import arguments, dlpack, trees
 from quiree.runtime.arrays import DeviceArray, PackedWeight, to_host
 from quiree.runtime.calls import EntryPoint, Program, packing_program
 from quiree.runtime.devices import Device
@@ -64,6 +64,8 @@ class Module:
         parts = trees.children(value, name)
         if parts is not None:
             return trees.with_parts(value, [self._put(part, part_name) for part_name, part in parts])
+        if not isinstance(value, DeviceArray) and dlpack.is_on(value, device):
+            return DeviceArray.borrow(device, value, name).copy()
         array = to_host(arguments.scalar_array(value, name), name)
         tensor = trees.describe(array, name)
         assert isinstance(tensor, trees.Tensor)

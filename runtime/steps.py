@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quiree.runtime import trees
+from quiree.runtime import queues, trees
 from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.dtypes import F32, I32, HostArray
 from quiree.runtime.errors import ArgumentError, OutOfContextError, TargetError
@@ -69,7 +69,7 @@ class Stepper:
         self._tokens, self._positions = np.zeros((2, self._most_tokens), I32)
         self._counting = np.arange(info.context, dtype=I32)
         self._hidden = trees.build(given["hidden"], lambda tensor: DeviceArray.reserve(device, tensor))
-        self._picked = np.zeros(info.sequences, I32)
+        self._picked = DeviceArray.reserve(device, Tensor.of((info.sequences,), I32))
         self._logits = DeviceArray.reserve(device, Tensor.of((info.sequences, info.vocabulary), F32))
         self._best = DeviceArray.reserve(device, Tensor.of((info.sequences,), I32))
         # Prepared calls, by their count of rows.
@@ -82,12 +82,14 @@ class Stepper:
         count = sum(chunk.outputs for chunk in checked)
         results = np.empty(count, I32) if greedy else np.empty((count, self._info.vocabulary), F32)
         done = 0
-        with self._lock:
+        with self._lock, self._picked.device.together():
             for pieces in self._calls(checked, self._most_tokens):
                 rows, wanted = self._fill_tables(pieces)
+                self._pick(wanted)  # Now, so that it goes up to a GPU with the tables.
                 self._run_step(rows)
                 self._run_head(wanted, self._best if greedy else self._logits, results[done:])
                 done += len(wanted)
+            queues.settle(results)
         return results
 
     def layer_outputs(self, chunk: Chunk) -> HostArray:
@@ -174,13 +176,16 @@ class Stepper:
             self._steps[rows] = self._step.prepare(*self._arguments(rows), out=out)
         self._steps[rows]()
 
+    def _pick(self, wanted: list[int]) -> None:
+        self._picked.fill_from(np.array(wanted[: self._info.sequences], I32))
+
     def _run_head(self, wanted: list[int], source: DeviceArray, results: HostArray) -> None:
-        for first in range(0, len(wanted), len(self._picked)):
-            rows = wanted[first : first + len(self._picked)]
-            count = len(rows)
-            self._picked[:count] = rows
+        for first in range(0, len(wanted), self._info.sequences):
+            count = min(len(wanted) - first, self._info.sequences)
+            if first:
+                self._pick(wanted[first:])
             if count not in self._heads:
                 out = self._logits.first_rows(count), self._best.first_rows(count)
-                self._heads[count] = self._head.prepare(self._picked[:count], self._hidden, out=out)
+                self._heads[count] = self._head.prepare(self._picked.first_rows(count), self._hidden, out=out)
             self._heads[count]()
             source.read_into(results[first : first + count])

@@ -38,6 +38,8 @@ class _Held:
 class Tpu(Device):
     """A device of JAX's."""
 
+    is_queued = False
+
     def __init__(self, device: Any, kind: str) -> None:
         self.target, self.name, self.features, self.is_software = "tpu", kind, frozenset(), False
         self.identity, self.jax_device = f"{kind}\n{device.client.platform_version}", device
@@ -55,10 +57,11 @@ class Tpu(Device):
         with reporting("a copy failed on tpu"):
             buffer.array = self.place(array)
 
-    def download(self, buffer: _Held, size: int) -> HostArray:
+    def download(self, buffer: _Held, array: HostArray) -> None:
         with reporting("a copy failed on tpu"):
             held = np.ascontiguousarray(() if buffer.array is None else buffer.array).reshape(-1).view(U8)
-        return np.pad(held[:size], (0, max(size - held.size, 0)))
+        content = np.pad(held[: array.nbytes], (0, max(array.nbytes - held.size, 0)))
+        array[...] = content.view(array.dtype).reshape(array.shape)
 
     def values(self, array: DeviceArray) -> Any:
         import jax.numpy as jnp

@@ -60,6 +60,8 @@ class Variant:
     tools: tuple[str, ...] = ()
     layout: Layout | None = None
     matrices: MatrixUnit | None = None
+    # Whether its functions may take fences, and so return before the device is done.
+    takes_fences: bool = False
     tuning: "Table | None" = None
 
     @property

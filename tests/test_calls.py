@@ -1,7 +1,11 @@
 """Calling a loaded module: arguments, results, buckets, donation and prepared calls."""
 
 import collections
+import ctypes
+import dataclasses
 import subprocess
+import threading
+import weakref
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +17,12 @@ from quiree import ops
 from quiree.compiler.tracing import parameter_names, trace
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS
+from quiree.runtime import cuda_context
 from quiree.runtime.compare import Answer, compare
-from quiree.runtime.devices import Device
+from quiree.runtime.devices import DLPACK_NONE, Device
 from quiree.runtime.dtypes import BF16, F32, I32
 from quiree.runtime.functions import Executable
+from quiree.targets.catalog import VARIANTS
 from requirements import require
 
 DRAW = Draw()
@@ -106,7 +112,150 @@ def test_pytorch_in_and_out(module):
 
 
 def test_dlpack_to_numpy(module):
-    assert np.array_equal(np.from_dlpack(module.put(CACHE)), CACHE)
+    assert np.array_equal(np.from_dlpack(module.put(CACHE), device="cpu"), CACHE)
+
+
+class Foreign:
+    """Another library's array, which like a CUDA tensor gives up its memory only through DLPack."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.fixture
+def foreign(module):
+    """Makes such arrays in the module's device, over memory of quiree's own."""
+    if module.put(ONE).device.dlpack == DLPACK_NONE:
+        pytest.skip("DLPack can't share this device's memory")
+    return lambda values: Foreign(module.put(values))
+
+
+def test_other_libraries_arrays_are_read_and_written_in_place(module, foreign):
+    x, y, cache = foreign(X[:3]), foreign(np.zeros((3, 40), BF16)), foreign(CACHE)
+    run, copied = module.project.prepare(x, WEIGHT, out=y), module.put(x)
+    x.array.write(X[3:6])
+    assert run() is y
+    assert_projected(y.array, X[3:6])
+    assert np.asarray(copied).tobytes() == X[:3].tobytes()
+    assert module.write(cache, 2, out=cache) is cache
+    assert np.asarray(cache.array)[2].tolist() == [7] * 4
+    for other in (cache, cache.array):
+        with pytest.raises(quiree.ArgumentError, match="cache is written by the call"):
+            module.both(cache, other)
+
+
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+def test_a_borrowed_array_must_be_whole_and_is_kept_alive(module):
+    memory = np.from_dlpack(module.put(np.arange(48, dtype=F32)))
+    aligned = np.ndarray(48, F32, (ctypes.c_char * 192).from_address(memory.ctypes.data))
+    for array, cause in ((aligned[1:25], "4 bytes past"), (aligned[::2], "strided")):
+        with pytest.raises(quiree.ArgumentError, match=f"other can't be shared through DLPack: .*{cause}"):
+            module.both(CACHE, Foreign(array.reshape(6, 4)))
+    array = aligned[:24].reshape(6, 4)
+    run, alive = module.both.prepare(CACHE, Foreign(array)), weakref.ref(array)
+    del array
+    assert alive() is not None
+    assert np.asarray(run())[0].tolist() == [7, 8, 9, 10]
+    del run
+    assert alive() is None
+
+
+def test_waiting_for_other_libraries_restores_cudas_context(monkeypatch):
+    called = []
+
+    class Driver:
+        def __getattr__(self, name):
+            return lambda *operands: called.append(name) or 700 * (name == "cuCtxSynchronize")
+
+    monkeypatch.setattr(cuda_context, "cuda_driver", Driver)
+    monkeypatch.setattr(cuda_context, "_primary_context", cuda_context._primary_context.__wrapped__)
+    with pytest.raises(quiree.TargetError, match="cuCtxSynchronize gave error 700"):
+        cuda_context.synchronize(0)
+    assert called[-3:] == ["cuCtxPushCurrent_v2", "cuCtxSynchronize", "cuCtxPopCurrent_v2"]
+
+
+@pytest.fixture
+def gpu(module):
+    device = module.put(ONE).device
+    if not device.is_queued:
+        pytest.skip("the CPU finishes each call")
+    return device
+
+
+def test_queued_calls_run_in_order_on_the_arguments_that_they_were_given(module):
+    x, cache, weight = X[:3].copy(), module.put(np.zeros((6, 4), F32)), module.put(WEIGHT)
+    run, outs = module.project.prepare(x, weight), np.zeros((2, 40, 37), BF16).transpose(0, 2, 1)
+    with quiree.Queue() as queue:
+        copies = []
+        for step in range(3):
+            x[:] = X[step : step + 3]
+            copies.append(queue.call(lambda: run().copy()))
+            queue.call(module.project, X[step : step + 37].copy(), weight, out=outs[step % 2])
+            total = queue.call(module.both, queue.call(module.write, cache, step + 1), np.ones((6, 4), F32))
+        with pytest.raises(quiree.ArgumentError, match="matrix_index is 3"):
+            queue.call(module.expert, X[:1, :64], BANK, 3)
+        assert np.asarray(total)[3].tolist() == [8] * 4
+    for step, copy in enumerate(copies):
+        assert_projected(copy, X[step : step + 3])
+    assert_projected(outs[0], X[2:39])
+    assert_projected(outs[1], X[1:38])
+    with pytest.raises(quiree.ArgumentError, match="takes a function and then its arguments, not a Dev"):
+        queue.call(total)
+
+
+def test_a_host_result_may_feed_the_next_queued_call(module):
+    first, second, add_one = *np.zeros((2, 1 << 16), F32), module["a.dotted name"]
+    with quiree.Queue() as queue:
+        queue.call(add_one, np.ones(1 << 16, F32), out=first)
+        queue.call(add_one, first, out=second)
+    assert (second == 3).all()
+
+
+@pytest.fixture
+def gate(module, gpu):
+    """Holds the device up until the test signals it, or fails it. A call that waits is let go, and fails."""
+    module.project(X[:3], WEIGHT)
+    moment = gpu.submit(lambda ready, done: None, "a gate")
+    rescue = threading.Timer(30, moment.semaphore.fail, ["a queued call waited"])
+    rescue.start()
+    yield moment
+    rescue.cancel()
+
+
+def test_a_queue_does_not_wait_for_the_gpu(module, gate):
+    queue, out = quiree.Queue(), np.zeros((3, 40), BF16)
+    try:
+        queue.call(module.project, X[:3], WEIGHT, out=out)
+        assert not out.any()
+    finally:
+        gate.semaphore.signal(gate.value)
+    queue.wait()
+    assert_projected(out, X[:3])
+
+
+def test_a_devices_failure_is_raised_by_the_wait(module, gate):
+    queue = quiree.Queue()
+    queue.call(module.project, X[:3], WEIGHT)
+    gate.semaphore.fail("it broke")
+    with pytest.raises(quiree.TargetError, match="a call or a copy failed on"):
+        queue.wait()
+    assert_projected(module.project(X[:3], WEIGHT), X[:3])
+
+
+def test_arrays_larger_than_the_staging_buffer(module, gpu):
+    values = np.arange(9_000_001, dtype=I32)
+    with quiree.Queue() as queue:
+        assert np.array_equal(np.asarray(queue.call(module.put, values)), values)
+
+
+def test_a_function_without_fences_takes_its_turn(module, gpu):
+    """Older bundles have these, and so do those with loops."""
+    older = dataclasses.replace(VARIANTS[module.target], name=f"{gpu.target}:older", takes_fences=False)
+    negate = harness.load([harness.traced("negate", jnp.negative, CACHE)], older).negate
+    with quiree.Queue() as queue:
+        result = queue.call(module.write, queue.call(negate, queue.call(module.write, CACHE, 0)), 1)
+    assert np.array_equal(np.asarray(result), np.concatenate([[[-7] * 4, [7] * 4], -CACHE[2:]]))
 
 
 def test_structures_come_back_as_they_went(module):

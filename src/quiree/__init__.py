@@ -20,12 +20,13 @@ from quiree.runtime.model import Completion, Model, load_model
 from quiree.runtime.module import Module
 from quiree.runtime.quantize import quantize_affine
 from quiree.runtime.quantized import AffineWeight, QuantizedKV
+from quiree.runtime.queues import Queue
 from quiree.runtime.steps import Chunk
 
 __all__ = [
     "AffineWeight", "ArgumentError", "BundleError", "CheckError", "Chunk", "CompileError", "Completion",
     "DeviceArray", "Error", "Model", "Module", "OutOfContextError", "OutOfPagesError", "QuantizedKV",
-    "TargetError", "compile", "compile_model", "example", "export_tpu", "jit", "load", "load_model",
+    "Queue", "TargetError", "compile", "compile_model", "example", "export_tpu", "jit", "load", "load_model",
     "open_checkpoint", "ops", "quantize_affine",
 ]  # fmt: skip
 

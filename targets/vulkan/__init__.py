@@ -30,6 +30,7 @@ PLAIN = Variant(
     flags=(f"--iree-hal-target-device=gpu={_DEVICE}", _RECORD_EVERY_CALL),
     backend="spirv",
     kernel_packages=("simt", "common"),
+    takes_fences=True,
 )
 
 

@@ -1,0 +1,35 @@
+"""Orders all of a GPU's work by one semaphore, which counts the submissions that are done."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from quiree.runtime.dtypes import HostArray
+
+
+class Moment(NamedTuple):
+    semaphore: Any
+    value: int
+
+
+# Submits work that starts at the first moment and brings about the second.
+Submit = Callable[[Moment, Moment], None]
+
+
+class Timeline:
+    def __init__(self, hal: Any) -> None:
+        self._hal, self._submitting = hal, threading.Lock()
+        self.latest = Moment(hal.create_semaphore(0), 0)
+        # Staging buffers that no unfinished work uses, each with the host's view of it.
+        self.idle: list[tuple[Any, HostArray]] = []
+
+    def submit(self, submit: Submit) -> Moment:
+        with self._submitting:
+            try:
+                self.latest.semaphore.query()
+            except RuntimeError:  # It stays failed. Those who wait for it are told, and later work goes on.
+                self.latest = Moment(self._hal.create_semaphore(0), 0)
+            done = Moment(self.latest.semaphore, self.latest.value + 1)
+            submit(self.latest, done)
+            self.latest = done
+        return done
