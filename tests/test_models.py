@@ -23,6 +23,7 @@ from quiree.ops.models.reference import Reference
 from quiree.ops.models.weights import read_weights
 from quiree.runtime import bundle, trees
 from quiree.runtime.compare import nmse
+from quiree.runtime.devices import open_device
 from quiree.runtime.dtypes import BF16
 from quiree.runtime.model_cases import kl_divergence
 from quiree.runtime.quantize import quantize_checkpoint
@@ -353,7 +354,7 @@ def test_a_rebuilt_bundle_is_the_same(folder, tmp_path):
 
 
 @pytest.mark.parametrize("gpu", ["vulkan", "cuda"])
-def test_a_gpu_agrees_with_the_cpu(model, folder, tmp_path, gpu):
+def test_a_gpu_agrees_with_the_cpu(model, folder, tmp_path, gpu, monkeypatch):
     require_device(gpu)
     assert quiree_command("compile", folder, "-t", "cpu", "-t", gpu, "-o", tmp_path).status == 0
     report = quiree_command("parity", tmp_path, "-t", "cpu", "-t", gpu, "--json")
@@ -366,6 +367,14 @@ def test_a_gpu_agrees_with_the_cpu(model, folder, tmp_path, gpu):
     assert kl_divergence(model.logits(TOKENS[:30]), other.logits(TOKENS[:30])) < 1e-3
     own = Chunk(TOKENS[:7], 0, [4])
     assert_same_bits(other.step([Chunk(TOKENS[9:20], 0, [0, 1], outputs=0), own]), other.step([own]))
+
+    device, events, decode = open_device(gpu), [], [Chunk(TOKENS[7:8], 7, [4])]
+    other.step(decode)
+    submit, wait = device.submit, device.wait
+    monkeypatch.setattr(device, "submit", lambda work, name: events.append(name) or submit(work, name))
+    monkeypatch.setattr(device, "wait", lambda moment: events.append("the wait") or wait(moment))
+    other.step(decode)
+    assert events == ["a copy", "step_1", "head_1", "a copy", "the wait"]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ VARIANTS = [
         backend="llvmgpu",
         kernel_packages=("cuda", "simt", "common"),
         tools=TRITON,
+        takes_fences=True,
         capability=capability,
         multiprocessors=multiprocessors,
         shared_bytes=shared_kib << 10,
