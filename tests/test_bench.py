@@ -73,8 +73,14 @@ def kit(folder):
 
 
 @pytest.fixture(scope="module")
-def bundle(kit):
-    return Bundle(kit / "bench-spec" / "cases")
+def suite(kit, folder):
+    subprocess.run([sys.executable, "-m", "tarfile", "-e", kit / "bundles.tar.xz", folder], check=True)
+    return folder / "spec"
+
+
+@pytest.fixture(scope="module")
+def bundle(suite):
+    return Bundle(suite / "cases")
 
 
 @pytest.fixture(scope="module")
@@ -317,8 +323,8 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
         (["-t", "tpu"], 3, "not implemented on a TPU"),
     ],
 )
-def test_bad_input_is_explained(kit, words, status, message):
-    ran = quiree_command("bench", kit / "bench-spec", *words)
+def test_bad_input_is_explained(suite, words, status, message):
+    ran = quiree_command("bench", suite, *words)
     assert ran.status == status
     assert message in ran.err + ran.out
 

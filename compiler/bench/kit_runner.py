@@ -1,14 +1,16 @@
 """Checks and times quiree on this machine, with no network. Other options go to `quiree bench`.
 
-It installs the kit's wheels into a temporary folder, and writes one JSON file for each step and target.
+It unpacks the kit into temporary folders, and writes one JSON file for each step and target.
 """
 
 import argparse
 import fnmatch
 import json
 import os
+import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -37,15 +39,12 @@ def _install(site: str) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
 
 
-def _run(kind: str, path: str, target: str, results: Path, options: list[str]) -> int:
-    name = "-".join(
-        [kind, path.partition("/")[0].removeprefix("bench-"), target.replace(":", "_").replace("/", "")]
-    )
-    output = results / f"{name}.json"
+def _run(kind: str, path: str, target: str, bundles: Path, results: Path, options: list[str]) -> int:
+    output = results / f"{kind}-{path.partition('/')[0]}-{re.sub('[:/]+', '_', target)}.json"
     output.unlink(missing_ok=True)
     print(f"\n== {kind} {path} on {target}", flush=True)
     extra = ["--peers", *options] if kind == "bench" else []
-    status = _quiree(kind, KIT / path, "-t", target, "--json", *extra, output=output)
+    status = _quiree(kind, bundles / path, "-t", target, "--json", *extra, output=output)
     if kind == "bench" and output.exists():
         _quiree("bench", "--from", output)
     elif output.exists():
@@ -72,10 +71,15 @@ def main() -> int:
     if not steps:
         parser.error(f"no step matches {given.only!r}; the steps are {listed}")
     given.output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as site:
+    with tempfile.TemporaryDirectory() as site, tempfile.TemporaryDirectory() as bundles:
         _install(site)
+        with tarfile.open(KIT / "bundles.tar.xz") as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.4 brought it.
+            archive.extractall(bundles)
         targets = given.target or plan["targets"]
-        statuses = [_run(*step, target, given.output, options) for target in targets for step in steps]
+        statuses = [
+            _run(*step, target, Path(bundles), given.output, options) for target in targets for step in steps
+        ]
     gravest = max(statuses, key=lambda status: _GRAVITY.get(status, len(_GRAVITY)))
     return gravest if gravest in _GRAVITY else 1
 

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tarfile
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -20,7 +21,7 @@ from quiree.runtime.parity import Progress
 from quiree.targets.variant import Variant
 
 # `kit_runner.py` knows these names too.
-_PLAN, _RUNNER, _WHEELS = "kit.json", "run.py", "wheels"
+_PLAN, _RUNNER, _BUNDLES, _WHEELS = "kit.json", "run.py", "bundles.tar.xz", "wheels"
 _ANSWER_VALUES = 16 << 10
 _MANYLINUX = ("2014", "_2_17", "_2_24", "_2_26", "_2_27", "_2_28")
 # A GPU wants a prompt in larger chunks than a model has by default.
@@ -31,11 +32,10 @@ _DEFAULT_SOURCES: dict[str, Mapping[str, str]] = {
 
 
 def _is_only_a_kit(folder: Path) -> bool:
-    try:
-        listed = set(json.loads((folder / _PLAN).read_bytes())["contents"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-    return all(path.name in listed for path in folder.iterdir())
+    names = {path.name for path in folder.iterdir()} - {_WHEELS}
+    return names == {_PLAN, _RUNNER, _BUNDLES} and all(
+        path.suffix == ".whl" for path in folder.glob(f"{_WHEELS}/*")
+    )
 
 
 def write_kit(
@@ -48,28 +48,31 @@ def write_kit(
 ) -> None:
     """`python` is the other machine's version, such as 3.12. With None, the kit has no wheels."""
     jobs = {source: dict[str, str]() for source in sources} or _DEFAULT_SOURCES
-    names = [f"bench-{symbol_from(Path(source).stem)}" for source in jobs]
+    names = [symbol_from(Path(source).stem) for source in jobs]
     if len({name.lower() for name in names}) < len(names):
         raise ArgumentError(f"two of {', '.join(sources)} have the same name; rename one")
-    with outputs.replacing(destination, _is_only_a_kit, "a quiree kit") as folder:
+    with (
+        outputs.replacing(destination, _is_only_a_kit, "a quiree kit") as folder,
+        outputs.scratch() as bundles,
+    ):
         if python:
             progress("wheels", 0, 1)
             _add_wheels(folder / _WHEELS, python)
-        checked = [] if sources else [_add_parity(folder / "parity", variants, progress)]
+        checked = [] if sources else [_add_parity(bundles / "ops", variants, progress)]
         extras = Extras(portable=portable, answer_values=_ANSWER_VALUES)
         for name, (source, parameters) in zip(names, jobs.items(), strict=True):
-            index = write_suite(
-                folder / name, read_job(source, parameters, [], progress), variants, extras, progress
-            ).index
+            job = read_job(source, parameters, [], progress)
+            index = write_suite(bundles / name, job, variants, extras, progress).index
             checked.append(f"{name}/{index.model or index.cases}")
+        progress("compressing", 0, 1)
+        with tarfile.open(folder / _BUNDLES, "w:xz") as archive:  # Compiled code shrinks to a tenth.
+            for path in sorted(bundles.iterdir()):
+                archive.add(path, path.name)
         shutil.copyfile(Path(__file__).with_name("kit_runner.py"), folder / _RUNNER)
-        plan = {
-            "targets": list(dict.fromkeys(variant.target for variant in variants)),
-            "parity": checked,
-            "bench": names,
-            "contents": sorted([_PLAN, *(path.name for path in folder.iterdir())]),
-        }
-        (folder / _PLAN).write_text(json.dumps(plan, indent=1))
+        targets = list(dict.fromkeys(variant.target for variant in variants))
+        (folder / _PLAN).write_text(
+            json.dumps({"targets": targets, "parity": checked, "bench": names}, indent=1)
+        )
 
 
 def _add_parity(folder: Path, variants: Sequence[Variant], progress: Progress) -> str:

@@ -80,7 +80,8 @@ def from_config(path: Path, parameters: Mapping[str, Any], progress: Progress) -
 
 
 def _with_recipes(source: Source, draw: Draw) -> Source:
-    weights = [
-        {name: draw.sample_of(leaf) or leaf for name, leaf in leaves.items()} for leaves in source.weights
-    ]  # type: ignore[arg-type]
+    def recipe(leaf: Any) -> Any:
+        return draw.sample_of(leaf) or leaf
+
+    weights = [{name: recipe(leaf) for name, leaf in leaves.items()} for leaves in source.weights]
     return dataclasses.replace(source, weights=weights)

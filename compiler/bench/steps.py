@@ -35,7 +35,8 @@ def step_sources(
 
     A workload whose tokens do not fill whole buckets has none, since its ops would skip rows.
     """
-    programs, sources, steps = {source.name: source.program for source in model}, {}, {}
+    programs, steps = {source.name: source.program for source in model}, {}
+    sources: dict[tuple[str, str, object], Source] = {}
     for done, workload in enumerate(workloads):
         progress(f"the ops of {workload.name}", done, len(workloads))
         rows = min(workload.sequences * workload.chunk, programs["step"].signature.buckets[-1])

@@ -63,7 +63,7 @@ class Xla(formulas.Library):
                 if updates:
                     leaves = jax.tree.leaves(result)
                     for at, value in zip(
-                        trial.donated, written.unflatten([leaves[n] for n in updates]), strict=True
+                        trial.donated, jax.tree.unflatten(written, [leaves[n] for n in updates]), strict=True
                     ):
                         values[at] = value
                 return result

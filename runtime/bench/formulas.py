@@ -42,13 +42,11 @@ def codes_of(weight: AffineWeight) -> HostArray:
 def decoded(codes: HostArray, scales: HostArray, offsets: HostArray | None = None) -> HostArray:
     """f32 values, where each scale belongs to a group of neighbours."""
     values = codes.astype(F32).reshape(*scales.shape, -1) * scales.astype(F32)[..., None]
-    return np.asarray(values if offsets is None else values + offsets.astype(F32)[..., None]).reshape(
-        codes.shape
-    )
+    return np.reshape(values if offsets is None else values + offsets.astype(F32)[..., None], codes.shape)
 
 
 def first_products(x: HostArray, weight: HostArray) -> HostArray:
-    return x[:_CHECKED_ROWS].astype(F32) @ weight.astype(F32, copy=False).T
+    return np.asarray(x[:_CHECKED_ROWS].astype(F32) @ weight.astype(F32, copy=False).T)
 
 
 def _cache_values(pages: Any, places: tuple[HostArray, HostArray]) -> HostArray:

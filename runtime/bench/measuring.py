@@ -53,9 +53,9 @@ def bench_bundle(
         for buckets in [manifest.programs[described.program].buckets]
         for tokens in buckets or (None,)
     }
-    ops = {entry: described.origin and described.origin.op for entry, described in manifest.entries.items()}
+    ops = {name: entry.origin.op for name, entry in manifest.entries.items() if entry.origin}
     names = select_cases(
-        {name: (entry, case_name(entry, tokens), ops[entry]) for name, (entry, tokens) in every.items()},
+        {name: (entry, case_name(entry, tokens), ops.get(entry)) for name, (entry, tokens) in every.items()},
         patterns,
     )
     case_of = functools.lru_cache(1)(functools.partial(CheckCase, bundle))

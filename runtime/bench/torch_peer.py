@@ -181,7 +181,7 @@ class Torch(formulas.Library):
             queries, keys = q.shape[2], k.shape[2]
             mask = causal_lower_right(queries, keys) if 1 < queries < keys else None
             if mask is not None and self._on_cpu:
-                mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)  # type: ignore[assignment]
+                mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
             options = {"attn_mask": mask, "is_causal": 1 < queries == keys, "scale": scale}
             attend = functools.partial(
                 functional.scaled_dot_product_attention,
@@ -190,7 +190,7 @@ class Torch(formulas.Library):
             )
 
             def on_backend(*qkv: Any) -> Any:
-                with sdpa_kernel(backend):  # type: ignore[arg-type]
+                with sdpa_kernel(backend):
                     return attend(*qkv)
 
             q = q.reshape(*k.shape[:2], -1, q.shape[3]) if grouped else q

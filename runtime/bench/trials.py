@@ -62,7 +62,8 @@ class Trial:
     def __init__(self, case: CheckCase, tokens: int | None, variant: str, device: Device) -> None:
         self.case, self.tokens, self.variant, self.device = case, tokens, variant, device
         origin, signature = case.entry.origin, case.signature
-        self.op, self.options = (origin.op, origin.options) if origin else (None, {})
+        self.op = origin.op if origin else None
+        self.options = origin.options if origin else {}
         self.arguments = [*case.arguments(tokens), *case.weights]
         self.donated = [at for at, parameter in enumerate(signature.parameters) if parameter.donated]
         results = [t.with_rows(tokens) if tokens else t for t in trees.tensors(signature.result)]

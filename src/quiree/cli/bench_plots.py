@@ -4,6 +4,7 @@ import io
 import itertools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 from xml.etree import ElementTree
 
 import matplotlib
@@ -16,7 +17,7 @@ from quiree.runtime.bench_results import Case, Limits, Rate
 
 _SVG = "http://www.w3.org/2000/svg"
 # Text stays text, and is never read as a formula. With a fixed salt, the same figures give the same bytes.
-_STYLE = {
+_STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "quiree",
     "text.parse_math": False,
@@ -57,7 +58,7 @@ def roofline(cases: Sequence[Case], limits: Limits) -> str | None:
     points = [(case, case.seconds) for case in cases if case.flops and case.bytes and case.seconds]
     if not points:
         return None
-    figure, tips = Figure((8, 4.5)), {}
+    figure, tips = Figure((8, 4.5)), dict[str, str]()
     axes = figure.subplots()
     colors = dict(zip(dict.fromkeys(case.arithmetic for case, _ in points), itertools.cycle(_COLORS)))
     markers = dict(zip(dict.fromkeys(case.op for case, _ in points), itertools.cycle(_MARKERS + "X<>*h")))
@@ -67,9 +68,7 @@ def roofline(cases: Sequence[Case], limits: Limits) -> str | None:
     for arithmetic, color in colors.items():
         peak = limits.peaks.get(arithmetic or "")
         label = f"{_label(arithmetic or '')}: {rate_of(peak, 'FLOP') if peak else 'peak not measured'}"
-        axes.plot(
-            *((span, np.minimum(slope, peak) / 1e9) if peak else ([], [])), color=color, lw=1.2, label=label
-        )
+        axes.plot(span, np.minimum(slope, peak or np.nan) / 1e9, color=color, lw=1.2, label=label)
     if limits.bandwidth:
         top = max(*limits.peaks.values(), *(case.flops / seconds for case, seconds in points), 0)
         label = f"bandwidth: {rate_of(limits.bandwidth, 'B')}"
