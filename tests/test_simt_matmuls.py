@@ -1,5 +1,6 @@
 """The GPU matmul kernels. Up to 16 tokens take the matvec, and more take tiles."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -16,7 +17,7 @@ from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets import tuning
 from quiree.targets.activations import silu
-from quiree.targets.catalog import resolve
+from quiree.targets.catalog import first_that_runs, resolve
 from quiree.targets.simt.matmul import multiply
 from quiree.targets.simt.matrices import Affine, Dense, Run
 from quiree.targets.simt.product import Epilogue, Product, Prologue
@@ -211,6 +212,16 @@ def test_more_workgroups_than_one_axis_holds(gpu):
         return launch_jobs(site, [Job("number", count, 1, body, [first], Tensor.of([count], I32))])
 
     assert np.array_equal(run(gpu, function, np.ones(1, I32))[0], 1 + np.arange(count))
+
+
+def test_decode_attention_takes_any_tuning(gpu):
+    variant = first_that_runs(gpu)[0]
+    settings = {"short_split": 32, "long_split": 128, "filling": 512, "turns": 1, "crews": 4}
+    table = tuning.Table([tuning.Row("attention_splits", variant.name, settings, "a test")])
+    case = {"tokens": 2, "sequences": 2, "context": 300, "heads": 2, "kv_heads": 1, "head_dim": 64}
+    assert_parity(
+        op_sources(OPS["ragged_paged_attention"], [case]), dataclasses.replace(variant, tuning=table)
+    )
 
 
 def gated_block(variant, x, gate, up, residual):

@@ -110,7 +110,7 @@ def attend_with_few_queries(site: Site, *operands: Any, **options: Any) -> jax.A
     """The rows of the sequences with few queries, and of no sequence. The others are left unwritten."""
     batch = Paged(*operands, **options)
     batch.token_counts = range(1, FEW_TOKENS + 1)
-    result: jax.Array = simt._attend(batch, site.variant.backend)
+    result: jax.Array = simt._attend(batch, site.variant)
     return result
 
 
@@ -144,4 +144,5 @@ def ragged_paged_attention(site: Site, q: Any, kv_pages: Any, *indices: Any, **o
     # Triton shares the stages between reading the table and reading the pages.
     stages = 2 * tile.stages - 1
     grid = tiles * batch.kv_heads, 1, 1
-    return launch.run(variant, Launch(_KERNEL, grid, arguments, constants, tile.warps, stages))[0]
+    decodes = stored.dtype != q.dtype
+    return launch.run(variant, Launch(_KERNEL, grid, arguments, constants, tile.warps, stages, decodes))[0]

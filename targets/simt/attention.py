@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from quiree.ops.attention import FLASH_ATTENTION, RAGGED_PAGED_ATTENTION
 from quiree.runtime.dtypes import F32
 from quiree.targets import builder as b
@@ -10,41 +12,62 @@ from quiree.targets.common.attention_batch import Batch, Contiguous, Paged
 from quiree.targets.common.attention_plan import Dealer, Plan
 from quiree.targets.simt.attention_splits import Shape, Splits
 from quiree.targets.simt.attention_tiles import THREADS, Tiles, tile_rows
-from quiree.targets.variant import Site, kernel
+from quiree.targets.tuning import candidates, tuned
+from quiree.targets.variant import Site, Variant, kernel
 
 _FEW_TOKENS = 4
-# Enough to give a large GPU two waves, and enough to keep all of it busy.
-_MOST_WORKGROUPS, _FILLING_WORKGROUPS = 1024, 256
-# The keys of a split while workgroups are wanted, and once a full batch would have enough.
-_SHORT_SPLIT, _LONG_SPLIT = 64, 256
+# Enough to give a large GPU two waves.
+_MOST_WORKGROUPS = 1024
 _MOST_PARTIAL_BYTES = 256 << 20
+
+candidates(
+    "attention_splits",
+    short_split=(32, 64, 128, 256),
+    long_split=(128, 256, 512, 1024),
+    filling=(32, 64, 128, 256, 512),
+    turns=(1, 2, 4),
+    crews=(4, 8, 16),
+)
+
+
+class Splitting(msgspec.Struct, frozen=True):
+    # The keys of a split while workgroups are wanted, and once a full batch would have enough.
+    short_split: int = 64
+    long_split: int = 256
+    # The workgroups that keep all of the GPU busy.
+    filling: int = 256
+    # Bounds on those of `Shape`.
+    turns: int = 4
+    crews: int = 16
 
 
 @kernel(RAGGED_PAGED_ATTENTION)
 def ragged_paged_attention(site: Site, *operands: Any, **options: Any) -> Any:
-    return _attend(Paged(*operands, **options), site.variant.backend)
+    return _attend(Paged(*operands, **options), site.variant)
 
 
 @kernel(FLASH_ATTENTION)
 def flash_attention(site: Site, *operands: Any, **options: Any) -> Any:
-    return _attend(Contiguous(*operands, **options), site.variant.backend)
+    return _attend(Contiguous(*operands, **options), site.variant)
 
 
-def _plan(batch: Batch, shape: Shape) -> Plan:
+def _plan(batch: Batch, shape: Shape, splitting: Splitting) -> Plan:
     """One long sequence alone fills the GPU, and a full batch is not split more finely than it needs."""
     doublings, squads = list[int](), shape.squads.count
-    while (splits := 1 << len(doublings)) * squads < _FILLING_WORKGROUPS:
+    while (splits := 1 << len(doublings)) * squads < splitting.filling:
         wanted = splits * squads * min(batch.room, batch.tokens) < _MOST_WORKGROUPS
-        doublings.append(splits * (_SHORT_SPLIT if wanted else _LONG_SPLIT))
+        doublings.append(splits * (splitting.short_split if wanted else splitting.long_split))
     plan = Plan(batch, _FEW_TOKENS, tuple(doublings), shape.block)
     while plan.doublings and plan.partials.nbytes > _MOST_PARTIAL_BYTES:
         plan = replace(plan, doublings=plan.doublings[:-1])
     return plan
 
 
-def _attend(batch: Batch, backend: b.Backend) -> Any:
-    shape = Shape.of(batch)
-    plan, partials = _plan(batch, shape), None
+def _attend(batch: Batch, variant: Variant) -> Any:
+    sizes = {name: getattr(batch, name) for name in ("tokens", "heads", "kv_heads", "dim", "row_bytes")}
+    splitting = tuned(variant, "attention_splits", Splitting(), keys=batch.capacity, **sizes)
+    shape, backend = Shape.of(batch, splitting.crews, splitting.turns), variant.backend
+    plan, partials = _plan(batch, shape, splitting), None
     if plan.has_splits:
         partials = batch.launch(
             "attention_splits",

@@ -14,7 +14,6 @@ from quiree.targets.common.attention_plan import Dealer, Plan, Squads
 from quiree.targets.common.attention_softmax import HIDDEN, Partial, Softmax, capped, merged
 
 _THREADS = 128
-_MOST_CREWS = 16
 _LARGEST_SQUAD = 8
 # What a thread may keep of queries, and as much again of sums.
 _QUERY_REGISTERS = 64
@@ -31,12 +30,12 @@ class Shape:
     turns: int
 
     @classmethod
-    def of(cls, batch: Batch) -> "Shape":
+    def of(cls, batch: Batch, most_crews: int, most_turns: int) -> "Shape":
         squads = Squads.of(batch, _LARGEST_SQUAD)
         widest = min(16 * batch.dim // batch.row_bytes, _QUERY_REGISTERS // squads.size)
         width = next(width for width in (32, 16, 8, 4) if width <= widest and batch.dim % width == 0)
         pieces = batch.dim // width
-        return cls(squads, width, pieces, min(_THREADS // pieces, _MOST_CREWS), min(32 // width, 4))
+        return cls(squads, width, pieces, min(_THREADS // pieces, most_crews), min(32 // width, most_turns))
 
     @property
     def block(self) -> int:

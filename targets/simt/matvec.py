@@ -23,7 +23,7 @@ _NARROW_TEAM = 32
 # A wider team's sums are first folded into this many.
 _FOLDED = 8
 
-candidates("matvec", size=(8, 16, 32, 64, 128), columns=(1, 2, 4, 8, 16), tokens=(1, 2, 3, 4))
+candidates("matvec", size=(8, 16, 32, 64, 128), columns=(1, 2, 4, 8), tokens=(1, 2, 3, 4))
 
 
 class Teams(msgspec.Struct, frozen=True):
