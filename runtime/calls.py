@@ -378,7 +378,7 @@ class EntryPoint:
 
     def _run_guard(self, guard: Guard, values: list[Any]) -> None:
         """Indices that a device computed are not read back. The kernels bound those."""
-        arrays = [value.known if type(value) is DeviceArray else value for value in values]
+        arrays: list[Any] = [value.known if type(value) is DeviceArray else value for value in values]
         if not any(array is None for array in arrays):
             if self._program.device.is_queued:
                 for array in arrays:

@@ -62,7 +62,7 @@ CASES = {
         BANK | {"tokens": 1, "k": 1536},
         BANK | {"tokens": 19, "activation": "gelu_tanh", "dtype": "f32"},
     ],
-    "expert_reduce": [BANK | {"tokens": 1, "k": 1536, "dtype": "f32"}, BANK | {"tokens": 6, "bits": 6}],
+    "expert_reduce": [BANK | {"tokens": 1, "k": 1536, "dtype": "f32"}, BANK | {"tokens": "6,50", "bits": 6}],
     "embedding_lookup": [
         {"tokens": "2,9", "vocabulary": 50, "dim": 576, "bits": 4},
         {"tokens": 5, "vocabulary": 7, "dim": 96, "bits": 3, "group_size": 32, "out_dtype": "f32"},

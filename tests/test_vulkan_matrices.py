@@ -210,6 +210,14 @@ def test_a_device_that_lacks_anything_gets_plain_vulkan(shipped, device, monkeyp
         quiree.load(shipped[0], "vulkan:coopmat")
 
 
+def test_a_build_that_the_driver_refuses_gives_way_to_plain_vulkan(shipped, device, monkeypatch):
+    if not device.is_software:
+        pytest.skip("a GPU may take this build; lavapipe's subgroups are too small")
+    monkeypatch.setattr(device, "features", device.features.union(COOPMAT.requires))
+    with pytest.warns(UserWarning, match="takes the place of vulkan:coopmat: .*subgroup size 32"):
+        assert quiree.load(shipped[0], "vulkan").target == "vulkan"
+
+
 def test_matrices_are_taken_only_after_a_right_answer(device, monkeypatch, tmp_path):
     class Wrong(EmulatedUnit):
         def multiply_add(self, left, right, sums):

@@ -1,4 +1,4 @@
-"""The expert projections. Each choice of an expert is a matvec that reads only that expert."""
+"""The expert projections. They read only the experts that were chosen."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from quiree.targets.simt.cooperative import cooperative, suits
+from quiree.targets.simt.groups import grouped, worth_grouping
 from quiree.targets.simt.matvec import matvec
 from quiree.targets.simt.product import Product
 from quiree.targets.simt.ranges import row_shifts
@@ -14,6 +15,8 @@ from quiree.targets.variant import Site
 
 # Up to here, decoding each weight again for every few rows costs less than tiles that are half empty.
 _MATVEC_ROWS = 16
+# Up to here, one dispatch costs less than sorting the products by matrix first.
+_GROUPED_PRODUCTS = 32
 
 
 def _jobs(site: Site, products: Sequence[Product], tile: Tile | None = None) -> list[Job]:
@@ -28,6 +31,8 @@ def _jobs(site: Site, products: Sequence[Product], tile: Tile | None = None) -> 
 
 
 def multiply(site: Site, product: Product, tile: Tile | None = None) -> jax.Array:
+    if product.rows * product.choice.parts > _GROUPED_PRODUCTS and worth_grouping(product):
+        return grouped(site, product)
     return launch_jobs(site, _jobs(site, [product], tile))[0]
 
 
