@@ -1,4 +1,4 @@
-"""The tensor-core kernels' logic, in Triton's interpreter, through the launches that are compiled."""
+"""The tensor-core kernels' answers, from Triton's interpreter and their PTX, through real launches."""
 
 import dataclasses
 import functools
@@ -25,6 +25,7 @@ from requirements import require
 
 require("triton", None if VARIANTS["cuda:sm_80"].tools else "Triton is missing; install quiree[cuda]")
 
+import ptx_emulator  # noqa: E402
 import triton_interpreter  # noqa: E402
 
 FULL = bool(os.environ.get("QUIREE_TEST_FULL"))
@@ -50,7 +51,7 @@ def short_sequences_only(answers, site, q, kv_pages, kv_lens, table, bounds, cou
     return left
 
 
-def interpret(name, arguments, options, site, answers=None, may_overlap=False):
+def interpret(name, arguments, options, site, answers=None, runner=triton_interpreter.run):
     """The op's results, and the launches that made them. No guard on the host sees the indices."""
     op, launches, original = OPS[name], [], Op.__call__
     site = site if isinstance(site, Site) else Site(site)
@@ -58,7 +59,7 @@ def interpret(name, arguments, options, site, answers=None, may_overlap=False):
     def run(variant, one):
         launches.append(one)
         assert len(jax.tree.leaves(one.arguments)) <= launch.MAX_BINDINGS
-        return triton_interpreter.run(variant, one, may_overlap=may_overlap)
+        return runner(variant, one)
 
     def call(called, *operands, **given):
         if called is not op:
@@ -188,6 +189,64 @@ def test_it_matches_the_reference(name, case, variant):
     check(name, *example_of(name, **case), variant)
 
 
+@pytest.mark.skipif(not FULL, reason="set QUIREE_TEST_FULL=1")
+@pytest.mark.parametrize("variant", [HOPPER, ADA, AMPERE], ids=label)
+@pytest.mark.parametrize(("name", "case"), CASES, ids=label)
+def test_the_ptx_of_every_case_matches_the_reference(name, case, variant):
+    check(name, *example_of(name, **case), variant, runner=ptx_emulator.run)
+
+
+WIDE = {"tokens": 128, "columns": 128, "warps": 8}
+
+
+@pytest.mark.skipif(not FULL, reason="set QUIREE_TEST_FULL=1")
+@pytest.mark.parametrize(
+    ("name", "case", "variant", "settings"),
+    [
+        ("gated_linear", {"norm": False}, HOPPER, WIDE | {"tokens": 256}),
+        ("linear_residual", {"bias": True, "bits": 6}, HOPPER, WIDE | {"tokens": 256}),
+        ("quantized_matmul", {}, HOPPER, WIDE | {"tokens": 256}),
+        ("quantized_matmul", {"w_dtype": "fp8"}, HOPPER, WIDE),
+        ("quantized_matmul", {"w_dtype": "fp8"}, ADA, WIDE),
+        ("gated_linear", {"norm": False}, AMPERE, WIDE),
+        ("gated_linear", {"norm": False, "bits": None}, AMPERE, WIDE | {"columns": 256}),
+        ("quantized_matmul", {}, AMPERE, WIDE | {"columns": 256}),
+        ("ragged_paged_attention", {"head_dim": 128}, HOPPER, {"rows": 128, "warps": 8}),
+        ("ragged_paged_attention", {"head_dim": 256, "kv_format": "int4"}, HOPPER, {}),
+        ("ragged_paged_attention", {"head_dim": 256}, AMPERE, {}),
+    ],
+    ids=label,
+)
+def test_the_ptx_of_large_tiles_matches_the_reference(name, case, variant, settings):
+    kernel, sizes = (
+        ("attention", CHUNKS) if "head_dim" in case else ("matmul", {"tokens": 270, "k": 704, "n": 144})
+    )
+    variant = with_settings(variant, f"tensor_core_{kernel}", **settings)
+    (used,) = check(name, *example_of(name, **sizes | case), variant, runner=ptx_emulator.run)
+    assert used.warps == settings.get("warps", used.warps)
+
+
+@pytest.mark.parametrize("variant", [HOPPER, AMPERE], ids=label)
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("gated_linear", {"tokens": 40, "k": 320, "n": 37, "norm": False}),
+        ("ragged_paged_attention", CHUNKS | {"head_dim": 64}),
+    ],
+    ids=label,
+)
+def test_the_ptx_matches_the_reference(name, case, variant):
+    check(name, *example_of(name, **case), variant, runner=ptx_emulator.run)
+
+
+@pytest.mark.parametrize(("right", "wrong"), [("cp.async.wait_group", "fence.ignored"), ("0xEA", "0xE8")])
+def test_the_emulator_sees_wrong_ptx(right, wrong, monkeypatch):
+    parse, case = ptx_emulator.parse, {"tokens": 40, "k": 320, "n": 37, "norm": False}
+    monkeypatch.setattr(ptx_emulator, "parse", lambda text: parse(text.replace(right, wrong)))
+    with pytest.raises(AssertionError, match=r"NMSE|NaN"):
+        check("gated_linear", *example_of("gated_linear", **case), HOPPER, runner=ptx_emulator.run)
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("bits", BITS)
 def test_every_code_in_every_place_is_rounded_once(bits, dtype):
@@ -298,7 +357,13 @@ def test_a_row_with_one_owner_is_right_though_bounds_decrease():
     like = [q, pages, lens, table, np.array([0, 24]), [1]]
     arguments = [q, pages, lens, table, np.array([0, 24, 0, 20], I32), count]
     check(
-        "ragged_paged_attention", arguments, options, AMPERE, like=like, rows=slice(20, 24), may_overlap=True
+        "ragged_paged_attention",
+        arguments,
+        options,
+        AMPERE,
+        like=like,
+        rows=slice(20, 24),
+        runner=functools.partial(triton_interpreter.run, may_overlap=True),
     )
 
 

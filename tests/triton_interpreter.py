@@ -62,8 +62,10 @@ def both_words(low, high):
 
 
 def permute(low, high, selectors):
-    assert not (selectors & 0x8888).any()
-    return sum((both_words(low, high) >> 8 * (selectors >> 4 * at & 7) & 255) << 8 * at for at in range(4))
+    """A selector's top bit asks for the byte's sign, eight times."""
+    digits = [selectors >> 4 * at for at in range(4)]
+    picked = [(both_words(low, high) >> 8 * (digit & 7) & 255, digit & 8) for digit in digits]
+    return sum(np.where(sign, (byte >> 7) * 255, byte) << 8 * at for at, (byte, sign) in enumerate(picked))
 
 
 def fma_pairs(dtype, *words):

@@ -33,6 +33,8 @@ class Launch:
     warps: int = 4
     # The tiles that a loop has in flight.
     stages: int = 1
+    # Otherwise NVIDIA's assembler may spill a few, to fit one more workgroup on a multiprocessor.
+    all_registers: bool = False
 
     @property
     def name(self) -> str:
@@ -63,6 +65,7 @@ def compiled(variant: CudaVariant, launch: Launch) -> Ptx:
         "num_stages": launch.stages,
         "ptx_version": variant.ptx_version,
         "enable_fp_fusion": False,
+        "maxnreg": 255 if launch.all_registers else None,
     }
     request = launch.kernel, types, launch.constants, variant.capability, options
     key = store.key_of(*variant.tools, _device_code(), repr(request))
