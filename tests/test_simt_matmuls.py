@@ -23,6 +23,7 @@ from quiree.targets.simt.matrices import Affine, Dense, Run
 from quiree.targets.simt.product import Epilogue, Product, Prologue
 from quiree.targets.simt.workgroups import Job, each_item, launch_jobs
 from quiree.targets.variant import Site
+from test_ptx import assert_assembles_in_registers, compile_kernels
 
 BANK = {"k": 192, "n": 21, "experts": 5, "top_k": 3}
 
@@ -182,6 +183,23 @@ def test_indices_from_the_device_are_clamped_and_other_experts_are_not_read(gpu)
     for result, reference in zip(results, references, strict=True):
         assert np.isfinite(reference).all()
         assert_close(result, reference)
+
+
+def test_tokens_are_grouped_however_they_choose_their_experts(gpu):
+    draw = Draw()
+    x, bank = draw.uniform((150, 32), F32), draw.affine((4, 3, 32), F32, 4, 32)
+    function = quiree.jit(lambda x, bank, negated: ops.gather_qmm(x, bank, -negated), target=gpu)
+    spread = draw.uniform((150, 1), I32, -2, 7)
+    for chosen in (spread, spread * 2**28, np.full_like(spread, 0), np.full_like(spread, 3)):
+        reference = OPS["gather_qmm"].reference(x, bank, chosen.clip(0, 3))
+        assert_close(np.asarray(function(x, bank, -chosen)), reference)
+
+
+def test_the_grouped_kernels_stay_in_registers(tmp_path):
+    case = {"tokens": 40, "k": 64, "n": 8, "experts": 3, "top_k": 2}
+    files, kernels = compile_kernels([op_sources(OPS["expert_reduce"], [case])[0].program], tmp_path)
+    assert "group_by_expert" in kernels
+    assert_assembles_in_registers(files, kernels, "sm_80", tmp_path)
 
 
 @pytest.mark.parametrize("tokens", [7, 35])

@@ -45,7 +45,7 @@ def _sorted(site: Site, choice: Choice, granule: int) -> jax.Array:
         found = b.Variable(0, I32, 2)
         for product in b.loop(*mine):
             chosen = choice.matrix(indices, product)
-            found += b.stack([(chosen < matrix).to(I32), chosen.equals(matrix).to(I32)])
+            found += b.stack([(chosen < matrix).to(I32), matrix.equals(chosen).to(I32)])
         counts.store(2 * thread, found)
         b.barrier()
         totals, ahead = b.Variable(0, I32, 2), b.Variable(0, I32)
@@ -58,7 +58,7 @@ def _sorted(site: Site, choice: Choice, granule: int) -> jax.Array:
             ((earlier + own) // granule + matrix + 1) * granule,
         )
         for product in b.loop(*mine):
-            with b.when(choice.matrix(indices, product).equals(matrix)):
+            with b.when(matrix.equals(choice.matrix(indices, product))):
                 order[start + ahead] = product.to(I32)
                 ahead += 1
         for slot in b.loop(start + own + thread, b.where(matrix < choice.matrices - 1, stop, slots), THREADS):
