@@ -17,6 +17,7 @@ from quiree.targets.builder.values import Index, Operand, Value, as_index, const
 
 # The widest access that a GPU thread can make.
 _WIDEST_BYTES = 16
+_LINE_BYTES = 64
 
 
 def _unsigned(itemsize: int) -> DType:
@@ -92,10 +93,11 @@ class Buffer:
         with when(~aligned):
             self._store_vector(at, bits, None)
 
-    def prefetch(self, at: Index, level: int = 1) -> None:
-        """Asks the CPU to bring a line into that level of cache. `at` may lie outside the buffer."""
+    def prefetch(self, at: Index, count: int = 1, *, level: int = 1) -> None:
+        """Asks the CPU to bring elements into that level of cache. They may lie outside the buffer."""
         flags = {"isWrite": "false", "isDataCache": "true", "localityHint": f"{4 - level} : i32"}
-        emit("memref.prefetch", self._address(at, self.dtype.itemsize), **flags)
+        for line in range(0, count, _LINE_BYTES // self.dtype.itemsize):
+            emit("memref.prefetch", self._address(at + line, self.dtype.itemsize), **flags)
 
     def _bits_of(self, value: Operand) -> Value:
         if not isinstance(value, Value):

@@ -21,7 +21,6 @@ from quiree.targets.variant import Site
 Combine = Callable[[b.Value, b.Value], b.Value]
 
 _VECTORS_A_SPAN = 4
-_LINE_BYTES = 64
 _PREFETCH_BYTES = 1024
 # The least work that is worth a core of its own.
 _CORE_BYTES = 32 << 10
@@ -160,8 +159,7 @@ class _Core(Team):
             # The rest of this row is already on its way if a fold read it, or if it is swept in parts.
             to_next_row = self._teams.folds or row.stride > self.width
             ahead = max(_PREFETCH_BYTES // itemsize, row.stride if to_next_row else 0)
-            for lane in range(0, at.lanes, _LINE_BYTES // itemsize):
-                row.buffer.prefetch(row.start + at.column + (ahead + lane))
+            row.buffer.prefetch(row.start + at.column + ahead, at.lanes)
         return at
 
 

@@ -90,7 +90,7 @@ class AffineMatrix:
         for group in b.loop(blocks.groups):
             starts = [first + group * blocks.words for first in firsts]
             for start in starts if lead else ():
-                blocks.prefetch(weights, start + lead, level=1)
+                weights.prefetch(start + lead, blocks.words)
             records = [digits.record(rows, position, group) for position in positions]
             codes = zip(*(_codes(blocks, weights, start, digits.width) for start in starts), strict=True)
             dots = self._dots(lambda step, codes=codes: list(next(codes)), panels, rows, records, range)  # type: ignore[misc]
@@ -123,7 +123,7 @@ class AffineMatrix:
         for group in b.loop(blocks.groups):
             for source in b.loop(panels):
                 start = blocks.start(matrix, b.minimum(column // lanes + source, blocks.panels - 1), group)
-                blocks.prefetch(weights, start + blocks.start(0, panels, 0), level=2)
+                weights.prefetch(start + blocks.start(0, panels, 0), blocks.words, level=2)
                 terms = (term.bitcast(I32) for term in blocks.scale_and_offset(weights, start, lanes))
                 for step, vector in enumerate(
                     itertools.chain(_codes(blocks, weights, start, digits.width), terms)

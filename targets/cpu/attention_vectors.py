@@ -8,8 +8,6 @@ from quiree.targets import builder as b
 from quiree.targets.builder.floats import fp8_over_256
 from quiree.targets.common.attention_batch import Batch, Cached
 
-_LINE_BYTES = 64
-
 
 @dataclass(frozen=True)
 class Table:
@@ -114,9 +112,8 @@ class Pairs:
         """Asks for a key and its value, with their scales."""
         for cached in (self.batch.keys, self.batch.values):
             rows, row = cached.rows, key_row + cached.head_row(kv_head)
-            itemsize = rows.data.dtype.itemsize
-            for offset in range(0, self.batch.row_bytes, _LINE_BYTES):
-                rows.data.prefetch(row * (self.batch.row_bytes // itemsize) + offset // itemsize, level=2)
+            width = self.batch.row_bytes // rows.data.dtype.itemsize
+            rows.data.prefetch(row * width, width, level=2)
         for part in filter(None, (rows.scales, rows.zeros)):
             part.prefetch(row * rows.groups, level=2)
 

@@ -145,7 +145,7 @@ class DenseMatrix:
         """One encoded vector of a row of weights. The row that is `ahead` of it is fetched meanwhile."""
         span = self._encoded.span
         at = b.minimum(column, self.n - 1) * self._k + vector * span
-        weights.prefetch(at + ahead * self._k, level)
+        weights.prefetch(at + ahead * self._k, level=level)
         words = self._arithmetic.encode(weights.load(at, span, count=count))
         return words ^ 0x80808080 if self._arithmetic.biased else words
 

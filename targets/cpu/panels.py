@@ -11,8 +11,6 @@ from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 
-_LINE_WORDS = 16
-
 
 class Blocks:
     """Finds the parts of a packed weight. A block is one group of one panel."""
@@ -41,10 +39,6 @@ class Blocks:
 
     def scale_and_offset(self, weights: b.Buffer, start: b.Index, lanes: int) -> list[b.Value]:
         return [weights.view(self.scale_dtype).load(at, lanes) for at in self.terms(start)]
-
-    def prefetch(self, weights: b.Buffer, start: b.Index, level: int) -> None:
-        for line in range(0, self.words, _LINE_WORDS):
-            weights.prefetch(start + line, level)
 
     def each_group(self) -> Iterator[tuple[b.Index, b.Value, b.Value]]:
         """This core's share of each block's start and lane, with the number of that group in a checkpoint.
