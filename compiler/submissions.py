@@ -41,6 +41,8 @@ def _submissions(function: Any) -> list[Any]:
 
 def _wait_for(submission: Any) -> None:
     _, signalled = (operand for operand in submission.operands if str(operand.type) == "!hal.fence")
+    if getattr(signalled.owner, "name", None) == "util.null":  # Nothing depends on it, as on a last dealloca.
+        return
     i32 = ir.IntegerType.get_signless(32)
     with ir.InsertionPoint.after(submission):
         timeout = ir.Operation.create(
