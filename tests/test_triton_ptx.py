@@ -130,7 +130,8 @@ def test_large_shapes_stay_in_registers_and_fetch_ahead(name, capability, tmp_pa
     launches = launches_of(variant, *LARGE[name][1])
     texts = {one.name: assembled(variant, one, tmp_path) for one in launches}
     text = texts.get("tensor_core_matmul") or texts["tensor_core_attention"]
-    assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", text)
+    # A tile of int4 pages has only 8 bytes for each thread.
+    assert re.search(rf"cp\.async\.c.\.shared\.global.*, {'0x(8|10)' if 'int4' in name else '0x10'},", text)
     assert not re.search(r"\b(atom|red)\.", "".join(texts.values()))
     if name == "fp8":
         assert bool(re.search(r"mma\S*e4m3\.e4m3", text)) == (capability >= 89)

@@ -133,9 +133,10 @@ def _default_tile(variant: CudaVariant, product: Product) -> Tile:
         waves = product.programs(tokens, columns) / variant.multiprocessors
         return waves >= 0.85 * math.ceil(waves)
 
-    columns = (
-        128 if tokens >= 64 and product.programs(tokens, 128) >= 3 * variant.multiprocessors // 4 else 64
-    )
+    # Codes that straddle words take more loads, and the four warps of a smaller tile lack the registers.
+    least = 128 if bits and 32 % bits and not variant.is_hopper else 64
+    is_wide = tokens >= least and product.programs(tokens, 128) >= 3 * variant.multiprocessors // 4
+    columns = 128 if is_wide else 64
     if rows >= 256 and product.x.dtype == product.dtype != FP8:
         if variant.is_hopper and fills_waves(256, 128):
             tokens = 256
