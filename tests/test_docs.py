@@ -67,7 +67,7 @@ def test_the_example_finds_its_answer_right(reader, readme, example):
 def test_commands_in_prose_and_marked_ones_have_real_options(page):
     commands, text = typer.main.get_command(app).commands, page.read_text(encoding="utf-8")
     for name, rest in re.findall(r"(?m)(?:`|^\$ )quiree ([a-z]+)([^`#|\n]*)", text):
-        options = {option for parameter in commands[name].params for option in parameter.opts}
+        options = {option for p in commands[name].params for option in (*p.opts, *p.secondary_opts)}
         assert set(re.findall(r" (--?[a-z][a-z-]*)", rest)) <= options | {"--help"}, f"quiree {name}{rest}"
     for link in re.findall(r"\]\(([\w./-]+\.md)", text):
         assert (page.parent / link).exists(), link
