@@ -15,14 +15,16 @@ from quiree.runtime.bench.formulas import Form, Forms
 from quiree.runtime.bench.timing import Call, Contestant, rotating
 from quiree.runtime.bench.trials import Sets, Trial
 from quiree.runtime.calls import EntryPoint
-from quiree.runtime.devices import Host, open_device
+from quiree.runtime.devices import Host
 from quiree.runtime.dtypes import BF16, F32
+from quiree.targets.catalog import first_that_runs
 
 _COPIES = "split_qkv", "transpose_head_to_token", "embedding_lookup", "kv_cache_append", "kv_cache_update"
 
 
 def jitted(trial: Trial, entry: EntryPoint, sets: Sets) -> Contestant | None:
-    if trial.op not in OPS or trial.device is not open_device(trial.device.target):
+    variant, device = first_that_runs(trial.variant)
+    if trial.op not in OPS or variant.name != trial.variant or device is not trial.device:
         return None
     op = functools.partial(OPS[trial.op].function, **trial.options)
     function = jit(op, target=trial.variant, donate=trial.donated)

@@ -151,7 +151,8 @@ def _measure(trial: Trial, module: Module, name: str, label: str, settings: Sett
         contestants |= {("way", way): contestant for way, contestant in ways.items()}
         contestants |= {("peer", peer): contestant for peer, contestant in rivals.items()}
         contestants |= {("probe", kind): contestant for kind, (_, contestant) in probes.items()}
-        with keeping_freed_memory() if rivals else contextlib.nullcontext():
+        allocating = [rival.call for rival in rivals.values()]
+        with keeping_freed_memory(allocating) if rivals else contextlib.nullcontext():
             timings = race(contestants, settings.seconds, SPIN_SECONDS if rivals else 0)
     except (CheckError, TargetError) as problem:
         return case(status="fail", reason=str(problem))

@@ -72,7 +72,7 @@ def run_suite(
     if not (timed and index.cases):
         return results
     entries = [entry for rate in timed for entry in index.steps[rate.name]]
-    variants = list(dict.fromkeys(rate.variant for rate in timed))
+    variants = targets or list(dict.fromkeys(rate.variant for rate in timed))
     ops = bench_bundle(
         suite.bundle(index.cases), variants, entries, progress, Settings(seconds, probes, ways)
     )

@@ -27,6 +27,8 @@ _ROUNDS = 5
 # A call that has used its allowance this many times over sits out the later rounds.
 _PATIENCE = 4
 _FEWEST_SAMPLES = 3
+_CALLS_THAT_GROW_THE_HEAP = 3
+_TOO_SLOW_FOR_FAULTS_TO_SHOW = 1.0
 # glibc's names for `mallopt`, and its defaults.
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _MALLOC_DEFAULTS = {_TRIM_THRESHOLD: 128 << 10, _MMAP_MAX: 65536}
@@ -101,10 +103,14 @@ def share_one_heap() -> None:
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keeping_freed_memory(allocating: Iterable[Call]) -> Iterator[None]:
     """Otherwise the peers, which allocate their results, would mostly be timed on page faults."""
     _set_malloc({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
     try:
+        for call in allocating:
+            for _ in range(_CALLS_THAT_GROW_THE_HEAP):
+                if _seconds_of(call) > _TOO_SLOW_FOR_FAULTS_TO_SHOW:
+                    break
         yield
     finally:
         _set_malloc(_MALLOC_DEFAULTS)

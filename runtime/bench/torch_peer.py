@@ -48,7 +48,7 @@ def _array(tensor: torch.Tensor) -> HostArray:
 
 def _graph(calls: Sequence[Call]) -> Call:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         for call in calls:
             call()
 
@@ -87,9 +87,9 @@ def gpu_peak(device: Device, arithmetic: str) -> tuple[str, Contestant] | None:
     torch.cuda.set_device(where)
     try:
         call()
+        return "PyTorch's matmul", Contestant(_graph([call] * 3), 4 * _PEAK_SIZE**3, _graph([call]))
     except RuntimeError:  # Older GPUs have no fp8.
         return None
-    return "PyTorch's matmul", Contestant(_graph([call] * 3), 4 * _PEAK_SIZE**3, _graph([call]))
 
 
 class Torch(formulas.Library):

@@ -67,7 +67,7 @@ def bench(
         typer.Option("--way", metavar="WAY", help="Beside a prepared call: loaded, jit or kernel."),
     ] = None,
     seconds: Annotated[float, typer.Option(help="For each contestant of each case.")] = 0.25,
-    by_op: Annotated[bool, typer.Option(help="For a model, time the ops of its steps too.")] = True,
+    no_ops: Annotated[bool, typer.Option("--no-by-op", help="Do not time a model's ops one by one.")] = False,
     gguf: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The model for llama.cpp, as a peer.")
     ] = None,
@@ -112,7 +112,7 @@ def bench(
             patterns=cases or (),
             peers=_chosen_peers(peers or (), all_peers),
             ways=ways or (),
-            by_op=by_op,
+            by_op=not no_ops,
             tuning=tuning,
         )
         results = _measure(asked, seconds, gguf, llama_python or Path(sys.executable))
@@ -212,6 +212,7 @@ def _compile(asked: _Asked, scratch: Path, progress: Progress) -> tuple["Suite",
     from quiree.compiler.bench.suites import write_suite
     from quiree.compiler.tuning_files import read_table, with_table
     from quiree.runtime.bench.measuring import check_can_time
+    from quiree.runtime.bench.models import chosen_workloads
     from quiree.targets.catalog import first_that_runs, resolve
 
     def runnable(targets: Sequence[str]) -> list[str]:
@@ -222,6 +223,7 @@ def _compile(asked: _Asked, scratch: Path, progress: Progress) -> tuple["Suite",
     runnable(asked.targets)
     table = read_table(asked.tuning) if asked.tuning else None
     job = read_job(asked.source, asked.parameters, asked.patterns, progress)
+    chosen_workloads(asked.patterns if job.model else ())  # A misspelt one is refused before compiling.
     variants = with_table(resolve(runnable(asked.targets or _targets_here())), table)
     return write_suite(scratch, job, variants, _extras(asked), progress), asked.targets
 
@@ -250,7 +252,7 @@ def kit(
     python: Annotated[
         str, typer.Option(metavar="VERSION", help="The other machine's Python.")
     ] = f"{sys.version_info.major}.{sys.version_info.minor}",
-    wheels: Annotated[bool, typer.Option(help="Carry quiree and what it needs.")] = True,
+    no_wheels: Annotated[bool, typer.Option("--no-wheels", help="The other machine has quiree.")] = False,
     portable: Annotated[
         bool, typer.Option("--portable", help="Add IREE without our kernels, as a peer.")
     ] = False,
@@ -272,7 +274,7 @@ def kit(
         for target in targets or ():
             check_can_time(target)
         variants = with_tuning(resolve(targets or ["cuda", "vulkan"]), tuning)
-        write_kit(output, sources or [], variants, python if wheels else None, portable, progress)
+        write_kit(output, sources or [], variants, None if no_wheels else python, portable, progress)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
     names = [variant.name for variant in variants]
     if json:

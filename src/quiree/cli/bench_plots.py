@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from quiree.cli.bench_tables import duration, rate_of
 from quiree.runtime.bench_results import Case, Limits, Rate
@@ -90,6 +90,7 @@ def roofline(cases: Sequence[Case], limits: Limits) -> str | None:
     axes.set(xscale="log", yscale="log", xlabel="FLOPs for each byte moved", ylabel="GFLOP/s")
     for axis in axes.xaxis, axes.yaxis:
         axis.set(major_formatter=_PLAIN, minor_formatter=NullFormatter())
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.grid()
     axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return _svg(figure, tips)
