@@ -34,7 +34,7 @@ for _command in (
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *place: complain(f"warning: {message}")  # type: ignore[assignment, misc]
+    warnings.showwarning = lambda message, *place: complain(f"warning: {message}")
     try:
         app()
     except MemoryError as error:
