@@ -7,16 +7,16 @@ from quiree.targets.variant import Site, SlowerError, Variant
 
 FP8_CAPABILITY = 89
 # The kernels' ABI and the compiler's stages change between Triton's releases.
-TRITON_RELEASE = "3.9"
+_RELEASES = ("3.7.", "3.8.", "3.9.")
 NO_TRITON = (
-    f"tensor cores need Triton {TRITON_RELEASE}, which is not installed; "
+    "tensor cores need Triton 3.7 to 3.9, which is not installed; "
     "in quiree's source folder, run: pip install '.[cuda]'"
 )
 
 
 def _installed_triton() -> tuple[str, ...]:
     versions = [found.version for found in metadata.distributions(name="triton")][:1]
-    return tuple(f"triton {version}" for version in versions if version.startswith(f"{TRITON_RELEASE}."))
+    return tuple(f"triton {version}" for version in versions if version.startswith(_RELEASES))
 
 
 TRITON = _installed_triton()

@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,18 @@ def with_triton_dtypes(constants: Any) -> Any:
     return constants._replace(**{name: tl.str_to_ty(_NAMES[dtype], None) for name, dtype in dtypes.items()})
 
 
+def _like(group: Any, items: Iterable[Any]) -> Any:
+    return getattr(group, "_make", tuple)(items)
+
+
+def _constant(value: Any) -> Any:
+    return _like(value, map(_constant, value)) if isinstance(value, tuple) else tl.constexpr(value)
+
+
 def _types(argument: Any, capability: int) -> Any:
     if argument is None or isinstance(argument, Tensor):
         return "constexpr" if argument is None else pointer_name(argument.dtype, capability)
-    return getattr(argument, "_make", tuple)(_types(item, capability) for item in argument)
+    return _like(argument, (_types(item, capability) for item in argument))
 
 
 def _leaves(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -59,7 +67,7 @@ def compile_to_ptx(
         function,
         dict(zip(function.arg_names, (*_types(arguments, capability), "constexpr"), strict=True)),
         {path: None for path, leaf in leaves.items() if leaf is None}
-        | {(len(arguments),): with_triton_dtypes(constants)},
+        | {(len(arguments),): _constant(with_triton_dtypes(constants))},
         {path: [["tt.divisibility", 16]] for path, leaf in leaves.items() if leaf is not None},
     )
     target = GPUTarget("cuda", capability, 32)
