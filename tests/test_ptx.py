@@ -14,6 +14,7 @@ from quiree.compiler import entries
 from quiree.compiler.building import build_all
 from quiree.compiler.lowering import lower
 from quiree.compiler.tracing import trace
+from quiree.ops.draw import Draw
 from quiree.ops.op import OPS
 from quiree.runtime.dtypes import BF16, F32, I8, U32
 from quiree.targets.catalog import VARIANTS
@@ -124,3 +125,16 @@ def test_no_dispatch_has_more_bindings_than_the_driver_loads(bias):
     layouts = re.findall(r"export .*bindings = \[(.*?)\]", lowered.text)
     assert 0 < max(layout.count("storage_buffer") for layout in layouts) <= 16
     assert bias or len(layouts) == 1
+
+
+def test_one_token_with_biases_keeps_its_kernel_past_the_drivers_bindings():
+    draw = Draw()
+    arguments = {
+        "x": draw.uniform((1, 64), BF16),
+        "norm": draw.uniform([64], BF16),
+        "weights": tuple(draw.affine((8, 64), BF16, 4, 64) for _ in range(3)),
+        "biases": tuple(draw.uniform([8], BF16) for _ in range(3)),
+    }
+    program = trace("entry", ops.norm_qkv, arguments)
+    ((choice,),) = lower({"entry": program}, SIMT, lambda name, text: None).choices.values()
+    assert (choice.op, len(choice.kernels)) == ("norm_qkv", 3)

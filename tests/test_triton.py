@@ -46,7 +46,7 @@ def short_sequences_only(answers, site, q, kv_pages, kv_lens, table, bounds, cou
     """What the SIMT kernels leave."""
     left = answers.astype(q.dtype)
     for first, stop in itertools.pairwise(np.clip(bounds[: max(int(count[0]), 0) + 1], 0, len(q))):
-        if stop - first > attention.FEW_TOKENS:
+        if stop - first > attention.simt.FEW_TOKENS:
             left[first:stop] = np.nan
     return left
 

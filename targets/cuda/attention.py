@@ -18,7 +18,6 @@ from quiree.targets.simt import attention as simt
 from quiree.targets.tuning import candidates, tuned
 from quiree.targets.variant import DeclinedError, Site, SlowerError, kernel
 
-FEW_TOKENS = simt._FEW_TOKENS
 _KERNEL = "attention.tensor_core_attention"
 _LARGEST_HEAD = 256
 # Every program reads all the sequences' bounds at once.
@@ -40,7 +39,7 @@ class Tile(msgspec.Struct, frozen=True):
 def _checked(site: Site, batch: Batch, stored: Any, converts: bool = False) -> CudaVariant:
     """`converts` says that the op itself takes the cache's values to q's dtype, or that they are codes."""
     dtype = batch.result.dtype
-    if batch.token_counts[-1] <= FEW_TOKENS:
+    if batch.token_counts[-1] <= simt.FEW_TOKENS:
         raise DeclinedError("its queries are too few for the tensor cores")
     if dtype not in (BF16, F16):
         raise SlowerError("tensor cores take bf16 or f16, and q is f32")
@@ -83,7 +82,7 @@ def _constants(
     sizes = batch.room, batch.capacity, batch.kv_heads, batch.group, batch.dim
     return AttentionConstants(
         tokens,
-        FEW_TOKENS,
+        simt.FEW_TOKENS,
         *sizes,
         batch.scale,
         batch.window,
@@ -109,8 +108,8 @@ def flash_attention(site: Site, q: Any, k: Any, v: Any, pos_offset: Any, kv_len:
 def attend_with_few_queries(site: Site, *operands: Any, **options: Any) -> jax.Array:
     """The rows of the sequences with few queries, and of no sequence. The others are left unwritten."""
     batch = Paged(*operands, **options)
-    batch.token_counts = range(1, FEW_TOKENS + 1)
-    result: jax.Array = simt._attend(batch, site.variant)
+    batch.token_counts = range(1, simt.FEW_TOKENS + 1)
+    result: jax.Array = simt.attend(batch, site.variant)
     return result
 
 
@@ -137,7 +136,7 @@ def ragged_paged_attention(site: Site, q: Any, kv_pages: Any, *indices: Any, **o
         **format,
     )
     # Each long sequence may leave one tile partly filled.
-    tiles = batch.tokens * batch.group // tile.rows + min(batch.room, batch.tokens // (FEW_TOKENS + 1))
+    tiles = batch.tokens * batch.group // tile.rows + min(batch.room, batch.tokens // (simt.FEW_TOKENS + 1))
     codes = jax.lax.bitcast_convert_type(stored, FP8) if constants.format == "fp8" else stored
     others = attend_with_few_queries(site, q, kv_pages, *indices, **options)
     arguments = q, Cache(codes, None, scales, zeros), Lengths(*indices), others, batch.result

@@ -15,7 +15,7 @@ from quiree.targets.simt.attention_tiles import THREADS, Tiles, tile_rows
 from quiree.targets.tuning import candidates, tuned
 from quiree.targets.variant import Site, Variant, kernel
 
-_FEW_TOKENS = 4
+FEW_TOKENS = 4
 # Enough to give a large GPU two waves.
 _MOST_WORKGROUPS = 1024
 _MOST_PARTIAL_BYTES = 256 << 20
@@ -43,12 +43,12 @@ class Splitting(msgspec.Struct, frozen=True):
 
 @kernel(RAGGED_PAGED_ATTENTION)
 def ragged_paged_attention(site: Site, *operands: Any, **options: Any) -> Any:
-    return _attend(Paged(*operands, **options), site.variant)
+    return attend(Paged(*operands, **options), site.variant)
 
 
 @kernel(FLASH_ATTENTION)
 def flash_attention(site: Site, *operands: Any, **options: Any) -> Any:
-    return _attend(Contiguous(*operands, **options), site.variant)
+    return attend(Contiguous(*operands, **options), site.variant)
 
 
 def _plan(batch: Batch, shape: Shape, splitting: Splitting) -> Plan:
@@ -57,13 +57,13 @@ def _plan(batch: Batch, shape: Shape, splitting: Splitting) -> Plan:
     while (splits := 1 << len(doublings)) * squads < splitting.filling:
         wanted = splits * squads * min(batch.room, batch.tokens) < _MOST_WORKGROUPS
         doublings.append(splits * (splitting.short_split if wanted else splitting.long_split))
-    plan = Plan(batch, _FEW_TOKENS, tuple(doublings), shape.block)
+    plan = Plan(batch, FEW_TOKENS, tuple(doublings), shape.block)
     while plan.doublings and plan.partials.nbytes > _MOST_PARTIAL_BYTES:
         plan = replace(plan, doublings=plan.doublings[:-1])
     return plan
 
 
-def _attend(batch: Batch, variant: Variant) -> Any:
+def attend(batch: Batch, variant: Variant) -> Any:
     sizes = {name: getattr(batch, name) for name in ("tokens", "heads", "kv_heads", "dim", "row_bytes")}
     splitting = tuned(variant, "attention_splits", Splitting(), keys=batch.capacity, **sizes)
     shape, backend = Shape.of(batch, splitting.crews, splitting.turns), variant.backend

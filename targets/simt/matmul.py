@@ -1,9 +1,11 @@
 """Chooses the kernel for a product."""
 
+import contextlib
 from collections.abc import Sequence
 
 import jax
 
+from quiree.targets.builder.launch import TooManyBindingsError
 from quiree.targets.simt.cooperative import cooperative, suits
 from quiree.targets.simt.groups import grouped, worth_grouping
 from quiree.targets.simt.matvec import matvec
@@ -37,8 +39,9 @@ def multiply(site: Site, product: Product, tile: Tile | None = None) -> jax.Arra
 
 
 def multiply_each(site: Site, products: Sequence[Product]) -> list[jax.Array]:
-    """At one row, in one dispatch. With more, their scratch together would not fit a workgroup."""
+    """At one row, in one dispatch if it can bind them. With more, their scratch would not fit a workgroup."""
     jobs = _jobs(site, products)
     if products[0].rows == 1 and len({job.threads for job in jobs}) == 1:
-        return launch_jobs(site, jobs)
+        with contextlib.suppress(TooManyBindingsError):
+            return launch_jobs(site, jobs)
     return [launch_jobs(site, [job])[0] for job in jobs]
