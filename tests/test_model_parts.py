@@ -69,6 +69,17 @@ def test_which_layers_have_a_window(family, changes, windows):
     assert [layer.window for layer in config.layers] == windows
 
 
+@pytest.mark.parametrize(
+    ("family", "window", "positions"),
+    [("llama", None, 2048), ("mistral", 4096, 131072), ("qwen2", 4096, 32768), ("qwen3_moe", 4096, 32768)],
+)
+def test_an_absent_key_means_what_it_does_in_transformers(family, window, positions):
+    content = tiny_config(family, use_sliding_window=True, max_window_layers=0)
+    del content["max_position_embeddings"]
+    config = read_config(content)
+    assert ({layer.window for layer in config.layers}, config.max_positions) == ({window}, positions)
+
+
 def test_which_layers_have_experts():
     config = tiny_config("qwen3_moe", num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])
     assert [at for at, layer in enumerate(read_config(config).layers) if layer.experts] == [1, 5]

@@ -28,6 +28,13 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     (False,),
 )  # fmt: skip
 
+# What transformers takes for an absent key, where that is not as for Llama. A null window is still none.
+_QWEN_DEFAULTS = {"sliding_window": 4096, "max_position_embeddings": 32768}
+_DEFAULTS = {
+    "mistral": {"sliding_window": 4096, "max_position_embeddings": 131072},
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), _QWEN_DEFAULTS),
+}
+
 
 class _Fields(msgspec.Struct, frozen=True):
     hidden_size: Count
@@ -91,9 +98,10 @@ class Config:
 
 
 def read_config(content: Mapping[str, Any]) -> Config:
-    given = {key: value for key, value in content.items() if value is not None}
     family = content.get("model_type")
     check_choice("model_type", family, MODEL_TYPES)
+    stated = {**_DEFAULTS.get(str(family), {}), **content}
+    given = {key: value for key, value in stated.items() if value is not None}
     for key, neutral in _NEUTRAL.items():
         if key in given and given[key] not in neutral:
             raise ArgumentError(f"{key} is {given[key]!r}, which is not implemented; expected {neutral[0]!r}")
