@@ -474,6 +474,10 @@ def around_ops():
     def norm(x):
         return ops.rms_norm(x, gain[: x.shape[-1]], eps=1e-5)
 
+    def results_read_again(x):
+        twice, updated, sliced = norm(x), norm(x + 1), norm(x + 2)
+        return twice, twice, twice.ravel(), updated.at[1].set(0), updated, sliced[1:3], sliced, norm(sliced)
+
     functions = {
         "in_scan": (lambda x, ws: lax.scan(lambda h, w: (ops.linear(norm(h), w), norm(h)), x, ws), x, dense),
         "in_loop": (
@@ -524,5 +528,6 @@ def around_ops():
             flat,
         ),
         "into_pad": (lambda x: jnp.pad(norm(x).ravel(), 1), x),
+        "results_read_again": (results_read_again, x),
     }
     return {name: Case(function, [arguments]) for name, (function, *arguments) in functions.items()}
