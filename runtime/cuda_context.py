@@ -1,7 +1,9 @@
-"""Waits for other libraries' work on a CUDA device. IREE does not tell which stream is its own."""
+"""A CUDA device's context. IREE sets it only on the thread that opens the device, and hides its stream."""
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from quiree.runtime.errors import TargetError
@@ -10,7 +12,7 @@ from quiree.runtime.hardware import cuda_driver
 
 def _call(name: str, *operands: Any) -> None:
     if status := getattr(cuda_driver(), name)(*operands):
-        raise TargetError(f"can't wait for other libraries' work on cuda: {name} gave error {status}")
+        raise TargetError(f"can't use the cuda device: {name} gave error {status}")
 
 
 @functools.cache
@@ -22,9 +24,21 @@ def _primary_context(index: int) -> ctypes.c_void_p:
     return context
 
 
-def synchronize(index: int) -> None:
-    _call("cuCtxPushCurrent_v2", _primary_context(index))
+@contextmanager
+def current(index: int) -> Iterator[None]:
+    """A thread that had no context keeps this one, so that it can also free what it allocated."""
+    own, before = _primary_context(index), ctypes.c_void_p()
+    _call("cuCtxGetCurrent", ctypes.byref(before))
+    if before.value != own.value:
+        _call("cuCtxSetCurrent", own)
     try:
-        _call("cuCtxSynchronize")
+        yield
     finally:
-        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        if before.value not in (None, own.value):
+            _call("cuCtxSetCurrent", before)
+
+
+def synchronize(index: int) -> None:
+    """Waits for every library's work."""
+    with current(index):
+        _call("cuCtxSynchronize")

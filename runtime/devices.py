@@ -125,7 +125,7 @@ class Device:
     @functools.cached_property
     def hal(self) -> Any:
         """Made at its first use: under lavapipe, a device keeps a core busy even while it is idle."""
-        with _opening, reporting(f"can't open the {self.target} device"):
+        with _opening, reporting(f"can't open the {self.target} device"), self.current():
             return vars(self).get("hal") or vars(self).setdefault("hal", self._create())
 
     @functools.cached_property
@@ -136,11 +136,16 @@ class Device:
         if forked and not self.shares_host_memory:
             raise TargetError(f"{self.target} can't be used after fork(); start the process with 'spawn'")
 
+    def current(self) -> AbstractContextManager[Any]:
+        """CUDA allocates memory and loads code on whichever GPU is the calling thread's current one."""
+        return cuda_context.current(self.dlpack[1]) if self.target == "cuda" else nullcontext()
+
     def allocate(self, size: int) -> Any:
         self.check_usable()
         try:
-            # GPU kernels read whole 16-byte units, and no buffer may be empty.
-            return self._allocator.allocate_buffer(self._memory, self._usage, size + 16 - size % 16)
+            with self.current():
+                # GPU kernels read whole 16-byte units, and no buffer may be empty.
+                return self._allocator.allocate_buffer(self._memory, self._usage, size + 16 - size % 16)
         except (RuntimeError, ValueError, MemoryError) as error:
             raise failure(f"can't allocate {size} bytes on {self.target}", error) from None
 
@@ -180,7 +185,7 @@ class Device:
 
     def submit(self, submit: Submit, name: str) -> Moment:
         self.check_usable()
-        with reporting(f"{name} failed on {self.target}"):
+        with reporting(f"{name} failed on {self.target}"), self.current():
             return self._staging.submit(submit)
 
     def wait(self, moment: Moment) -> None:
@@ -199,7 +204,9 @@ class Device:
         with suppress(IndexError):
             return self._staging.idle.pop()
         memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
-        with reporting(f"can't allocate a staging buffer on {self.target}"):
+        if self.target in ("cuda", "rocm"):  # It would be write-combined, which the host reads uncached.
+            memory |= int(rt.MemoryType.HOST_CACHED)
+        with reporting(f"can't allocate a staging buffer on {self.target}"), self.current():
             buffer = self._allocator.allocate_buffer(
                 memory, rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING, _STAGING_BYTES
             )

@@ -40,7 +40,8 @@ def borrow(value: Any, name: str, nbytes: int, device: Device) -> tuple[Any, ran
     torch = sys.modules.get("torch")
     value = value.detach() if torch is not None and isinstance(value, torch.Tensor) else value
     try:
-        capsule = value.__dlpack__(stream=None if device.dlpack == DLPACK_HOST else _DEFAULT_STREAM)
+        with device.current():  # PyTorch shares only the current GPU's tensors.
+            capsule = value.__dlpack__(stream=None if device.dlpack == DLPACK_HOST else _DEFAULT_STREAM)
         span = addresses(capsule, nbytes)
         if span.start % _ALIGNMENT:
             raise ValueError(f"it starts {span.start % _ALIGNMENT} bytes past a multiple of {_ALIGNMENT}")

@@ -51,7 +51,7 @@ class Executable:
             _ = self.threaded_context
 
     def _context_on(self, hal: Any) -> Any:
-        with reporting(f"can't load the program on {self.device.target}"):
+        with reporting(f"can't load the program on {self.device.target}"), self.device.current():
             return rt.VmContext(_instance(), [rt.create_hal_module(_instance(), hal), self.module])
 
 

@@ -27,7 +27,7 @@ class Timeline:
         with self._submitting:
             try:
                 self.latest.semaphore.query()
-            except RuntimeError:  # It stays failed. Those who wait for it are told, and later work goes on.
+            except RuntimeError:  # It stays failed. Those who wait for it are told; later work needs another.
                 self.latest = Moment(self._hal.create_semaphore(0), 0)
             done = Moment(self.latest.semaphore, self.latest.value + 1)
             submit(self.latest, done)

@@ -3,13 +3,16 @@
 import collections
 import ctypes
 import dataclasses
+import functools
 import subprocess
 import threading
 import weakref
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from iree.runtime import MemoryType
 
 import harness
 import quiree
@@ -17,9 +20,9 @@ from quiree import ops
 from quiree.compiler.tracing import parameter_names, trace
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS
-from quiree.runtime import cuda_context
+from quiree.runtime import cuda_context, functions
 from quiree.runtime.compare import Answer, compare
-from quiree.runtime.devices import DLPACK_NONE, Device
+from quiree.runtime.devices import DLPACK_CUDA, DLPACK_NONE, Device
 from quiree.runtime.dtypes import BF16, F32, I32
 from quiree.runtime.functions import Executable
 from quiree.targets.catalog import VARIANTS
@@ -161,18 +164,69 @@ def test_a_borrowed_array_must_be_whole_and_is_kept_alive(module):
     assert alive() is None
 
 
-def test_waiting_for_other_libraries_restores_cudas_context(monkeypatch):
-    called = []
+class CudaDriver(threading.local):
+    """Keeps each thread's context, as NVIDIA's does. GPU n's is n + 1."""
 
-    class Driver:
-        def __getattr__(self, name):
-            return lambda *operands: called.append(name) or 700 * (name == "cuCtxSynchronize")
+    context = None
 
-    monkeypatch.setattr(cuda_context, "cuda_driver", Driver)
+    def cuDeviceGet(self, device, index):
+        device._obj.value = index
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context._obj.value = device.value + 1
+
+    def cuCtxGetCurrent(self, context):
+        context._obj.value = self.context
+
+    def cuCtxSetCurrent(self, context):
+        self.context = context.value
+
+    def cuCtxSynchronize(self):
+        return 700 + self.context
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """The driver, cuda://1, and what IREE is asked to do there, each with the context that it finds."""
+    driver, asked, hal = CudaDriver(), [], mock.MagicMock()
+
+    def noting(action, result=mock.DEFAULT):
+        return mock.Mock(side_effect=lambda *operands: asked.append((action, driver.context)) or result)
+
+    monkeypatch.setattr(cuda_context, "cuda_driver", lambda: driver)
     monkeypatch.setattr(cuda_context, "_primary_context", cuda_context._primary_context.__wrapped__)
-    with pytest.raises(quiree.TargetError, match="cuCtxSynchronize gave error 700"):
-        cuda_context.synchronize(0)
-    assert called[-3:] == ["cuCtxPushCurrent_v2", "cuCtxSynchronize", "cuCtxPopCurrent_v2"]
+    monkeypatch.setattr(functions, "rt", mock.Mock(VmContext=noting("load")))
+    monkeypatch.setattr(functions, "_instance", mock.Mock())
+    hal.allocator.allocate_buffer = noting("allocate")
+    device = Device("cuda", "a GPU", noting("open", hal), frozenset())
+    device.dlpack = DLPACK_CUDA, 1
+    return driver, device, asked, noting
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 2), (1, 1), (2, 2)])
+def test_cuda_works_on_its_own_gpu_whichever_the_thread_had(cuda, before, after):
+    driver, device, asked, noting = cuda
+    submit = functools.partial(device.submit, noting("submit"), "a call")
+    steps = lambda: device.hal, lambda: device.allocate(1), device.take_staging, submit
+    for step in (*steps, lambda: Executable(b"", device)):
+        driver.context = before
+        step()
+        assert driver.context == after
+    assert asked == [(action, 2) for action in ("open", "allocate", "allocate", "submit", "load")]
+
+
+def test_waiting_for_other_libraries_restores_cudas_context(cuda):
+    driver, device, *_ = cuda
+    driver.context, device.has_borrowers = 1, True
+    with pytest.raises(quiree.TargetError, match="cuCtxSynchronize gave error 702"):
+        device.await_borrowers()
+    assert driver.context == 1
+
+
+def test_cudas_results_arrive_in_memory_that_the_host_caches(cuda):
+    _, device, *_ = cuda
+    device.take_staging()
+    assert device.hal.allocator.allocate_buffer.call_args.args[0] & int(MemoryType.HOST_CACHED)
 
 
 @pytest.fixture
