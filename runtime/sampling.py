@@ -11,6 +11,14 @@ from quiree.runtime.dtypes import HostArray
 from quiree.runtime.errors import ArgumentError, Error
 
 
+def top_logit(logits: HostArray) -> np.float32:
+    """Raises where the model has overflowed."""
+    top = np.float32(logits.max())
+    if not np.isfinite(top):
+        raise Error(f"a logit is {top}, so no token can be chosen; compile the model with a wider dtype")
+    return top
+
+
 @dataclass(frozen=True)
 class Sampling:
     """A temperature of 0 is greedy. `top_k` applies before `top_p`, and both keep any ties."""
@@ -36,10 +44,7 @@ class Sampling:
 
     def choose(self, logits: HostArray, random: np.random.Generator) -> int:
         """Takes one row of logits, at a temperature above 0."""
-        top = logits.max()
-        if not np.isfinite(top):
-            raise Error(f"a logit is {top}, so no token can be drawn; compile the model with a wider dtype")
-        tokens = None
+        top, tokens = top_logit(logits), None
         if self.top_k is not None and self.top_k < len(logits):
             tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
             logits = logits[tokens]

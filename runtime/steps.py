@@ -13,6 +13,7 @@ from quiree.runtime.dtypes import F32, I32, HostArray
 from quiree.runtime.errors import ArgumentError, OutOfContextError, TargetError
 from quiree.runtime.manifest import ModelInfo
 from quiree.runtime.module import Module
+from quiree.runtime.sampling import top_logit
 from quiree.runtime.trees import Tensor
 
 
@@ -188,4 +189,10 @@ class Stepper:
                 out = self._logits.first_rows(count), self._best.first_rows(count)
                 self._heads[count] = self._head.prepare(self._picked.first_rows(count), self._hidden, out=out)
             self._heads[count]()
-            source.read_into(results[first : first + count])
+            part = results[first : first + count]
+            source.read_into(part)
+            if source is self._best:
+                queues.settle(part)
+                if not part.all():  # A row of NaN gives token 0 too.
+                    for logits in np.asarray(self._logits.first_rows(count)):
+                        top_logit(logits)

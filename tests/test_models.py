@@ -195,6 +195,20 @@ def endless(folder, tmp_path_factory):
     return quiree.load_model(rewritten(folder, tmp_path_factory.mktemp("endless"), end_tokens=()))
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_an_overflow_is_an_error_and_not_token_0(folder, tmp_path, temperature):
+    """Only this token overflows, so the check at the first load passes."""
+    token = max(set(range(VOCABULARY)) - set(bundle.Bundle(folder).manifest.model.check.tokens))
+
+    def overflow(weights):
+        weights["model.embed_tokens.scales"][token] = np.inf
+
+    model = quiree.load_model(rewritten(folder, tmp_path / "overflows", overflow))
+    with pytest.raises(quiree.Error, match=r"a logit is nan.*wider dtype"):
+        model.generate([[token]], temperature=temperature)
+    assert model.pages.free == PAGES
+
+
 def test_the_others_go_on_when_one_runs_out_of_context(endless):
     short, long, too_long = endless.generate([TOKENS[:3], TOKENS[:90], TOKENS * 2], max_tokens=20)
     assert (short.finish, len(short.tokens), short.error) == ("length", 20, None)
