@@ -139,7 +139,7 @@ class Function:
             arguments.push_ref(rt.HalFence(1))
 
     def _submit(self, arguments: Any, results: Any, ready: Moment, done: Moment) -> None:
-        """In an older bundle, or one with a loop, a function takes no fences, so the host waits for it."""
+        """In a bundle with a loop, a function takes no fences, so the host waits for it."""
         # One with nothing to write would signal at once, ahead of its turn.
         if not (self._takes_fences and any(slot.nbytes for slot in self.outputs)):
             ready.semaphore.wait(ready.value)

@@ -18,9 +18,9 @@ from commands import quiree_command
 from quiree.ops.op import OPS
 from quiree.runtime.errors import Error
 from quiree.targets.catalog import first_that_runs
+from requirements import FULL
 
 CHECKOUT = Path(__file__).parents[1]
-FULL = bool(os.environ.get("QUIREE_TEST_FULL"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ENVIRONMENT = {

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import os
 import subprocess
 import sys
 import tomllib
@@ -30,7 +29,7 @@ from quiree.runtime.devices import open_device
 from quiree.runtime.manifest import Work
 from quiree.targets.catalog import resolve
 from quiree.testing import require_device
-from requirements import require
+from requirements import require, slow
 
 CHECKOUT = Path(__file__).parents[1]
 QUICK = "--seconds", "0.001"
@@ -45,8 +44,6 @@ CONFIG = {
     "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 100, "max_position_embeddings": 128,
     "rms_norm_eps": 1e-5, "rope_theta": 10000.0, "tie_word_embeddings": False,
 }  # fmt: skip
-
-slow = pytest.mark.skipif(not os.environ.get("QUIREE_TEST_FULL"), reason="set QUIREE_TEST_FULL to run it")
 
 
 def no_progress(*step):

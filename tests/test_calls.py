@@ -304,9 +304,9 @@ def test_arrays_larger_than_the_staging_buffer(module, gpu):
 
 
 def test_a_function_without_fences_takes_its_turn(module, gpu):
-    """Older bundles have these, and so do those with loops."""
-    older = dataclasses.replace(VARIANTS[module.target], name=f"{gpu.target}:older", takes_fences=False)
-    negate = harness.load([harness.traced("negate", jnp.negative, CACHE)], older).negate
+    """Bundles with loops have these."""
+    blocking = dataclasses.replace(VARIANTS[module.target], name=f"{gpu.target}:blocking", takes_fences=False)
+    negate = harness.load([harness.traced("negate", jnp.negative, CACHE)], blocking).negate
     with quiree.Queue() as queue:
         result = queue.call(module.write, queue.call(negate, queue.call(module.write, CACHE, 0)), 1)
     assert np.array_equal(np.asarray(result), np.concatenate([[[-7] * 4, [7] * 4], -CACHE[2:]]))

@@ -8,10 +8,9 @@ import sys
 import pytest
 
 from checkpoints import tiny_model
-from requirements import require
-from snippets import CHECKOUT, FULL, steps_of
+from requirements import require, slow
+from snippets import CHECKOUT, steps_of
 
-slow = pytest.mark.skipif(not FULL, reason="it is slow, so it runs only when QUIREE_TEST_FULL is set")
 INSTALL, TEST = (step.text for step in steps_of(CHECKOUT / "README.md") if step.makes_an_environment)
 
 

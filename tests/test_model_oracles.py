@@ -1,6 +1,5 @@
 """Whole models against transformers and mlx-lm."""
 
-import os
 from importlib.util import find_spec
 
 import numpy as np
@@ -19,17 +18,13 @@ from quiree.runtime.hub import find_model
 from quiree.runtime.model_cases import kl_divergence, top1_agreement
 from quiree.runtime.parity import check_bundle
 from quiree.runtime.quantize import quantize_checkpoint
-from requirements import require
+from requirements import require, slow
 
 TOKENS = np.random.default_rng(1).integers(0, 96, 45).tolist()
 ONE_BUCKET = {"tokens": 12, "sequences": 1, "page_size": 8, "context": 64}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "Why is the sky blue? Explain it to a child, step by step."}]
 
-SLOW = pytest.mark.skipif(
-    not os.environ.get("QUIREE_TEST_FULL"),
-    reason="it is slow, so it runs only when QUIREE_TEST_FULL is set",
-)
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 32}
@@ -130,7 +125,7 @@ def test_the_reference_decoder_gives_the_logits_of_transformers(transformers, tm
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name == "qwen2" else SLOW) for name in FAMILIES]
+    "family", [pytest.param(name, marks=() if name == "qwen2" else slow) for name in FAMILIES]
 )
 def test_a_model_made_by_transformers_gives_its_logits(transformers, tmp_path, family):
     theirs = made_by_transformers(transformers, family, tmp_path / "model")
@@ -146,7 +141,7 @@ def test_a_model_made_by_transformers_gives_its_logits(transformers, tmp_path, f
             "qwen2",
             {"tie_word_embeddings": True, "rope_scaling": YARN},
             {"quant_predicate": "mixed_3_6"},
-            marks=SLOW,
+            marks=slow,
         ),
         ("qwen3_moe", {}, {}),
     ],
@@ -162,8 +157,8 @@ def test_a_model_quantized_by_mlx_lm_gives_its_logits(mlx_lm, tmp_path, family, 
     ("options", "low", "high"),
     [
         ({"kv": "int8", "activations": "int8"}, 1e-5, 1e-3),
-        pytest.param({"kv": "fp8"}, 1e-4, 5e-3, marks=SLOW),
-        pytest.param({"kv": "int4"}, 1e-3, 5e-2, marks=SLOW),
+        pytest.param({"kv": "fp8"}, 1e-4, 5e-3, marks=slow),
+        pytest.param({"kv": "int4"}, 1e-3, 5e-2, marks=slow),
     ],
     ids=["int8", "fp8", "int4"],
 )
@@ -174,7 +169,7 @@ def test_a_coarser_scheme_costs_what_its_width_suggests(mlx_lm, tmp_path, option
     assert low < nmse(mlx_logits(mlx_lm, folder, TOKENS), prompt_then_decode(ours, TOKENS)) < high
 
 
-@SLOW
+@slow
 def test_dense_smollm2_is_as_close_to_f32_as_transformers_own_bf16(transformers, smol, tmp_path):
     import torch
 
@@ -201,7 +196,7 @@ def test_dense_smollm2_is_as_close_to_f32_as_transformers_own_bf16(transformers,
     assert np.count_nonzero(behind) <= 3
 
 
-@SLOW
+@slow
 def test_smollm2_at_4_bits_agrees_with_mlx_lm(mlx_lm, smol, tmp_path):
     folder, output = tmp_path / "model", tmp_path / "bundle"
     mlx_lm.convert(str(smol), str(folder), quantize=True)

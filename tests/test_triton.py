@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 
 import jax
 import msgspec
@@ -21,14 +20,13 @@ from quiree.targets.catalog import VARIANTS
 from quiree.targets.cuda import attention, launch, linears
 from quiree.targets.tuning import CANDIDATES, Row, Table
 from quiree.targets.variant import DeclinedError, Site, SlowerError
-from requirements import require
+from requirements import FULL, require, slow
 
 require("triton", None if VARIANTS["cuda:sm_80"].tools else "Triton is missing; install quiree[cuda]")
 
 import ptx_emulator  # noqa: E402
 import triton_interpreter  # noqa: E402
 
-FULL = bool(os.environ.get("QUIREE_TEST_FULL"))
 HOPPER, ADA, AMPERE = (VARIANTS[f"cuda:sm_{capability}"] for capability in (90, 89, 80))
 WILD = np.array([-1, 2**31 - 1, -(2**31), 1000], I32)
 
@@ -189,7 +187,7 @@ def test_it_matches_the_reference(name, case, variant):
     check(name, *example_of(name, **case), variant)
 
 
-@pytest.mark.skipif(not FULL, reason="set QUIREE_TEST_FULL=1")
+@slow
 @pytest.mark.parametrize("variant", [HOPPER, ADA, AMPERE], ids=label)
 @pytest.mark.parametrize(("name", "case"), CASES, ids=label)
 def test_the_ptx_of_every_case_matches_the_reference(name, case, variant):
@@ -199,7 +197,7 @@ def test_the_ptx_of_every_case_matches_the_reference(name, case, variant):
 WIDE = {"tokens": 128, "columns": 128, "warps": 8}
 
 
-@pytest.mark.skipif(not FULL, reason="set QUIREE_TEST_FULL=1")
+@slow
 @pytest.mark.parametrize(
     ("name", "case", "variant", "settings"),
     [

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 import re
 import subprocess
 import sys
@@ -22,12 +21,11 @@ from quiree.targets.catalog import VARIANTS
 from quiree.targets.cuda import launch
 from quiree.targets.cuda.variant import NO_TRITON
 from quiree.targets.variant import DeclinedError, Site
-from requirements import require
+from requirements import FULL, require, slow
 from test_ptx import CLEAN, assemble
 
 require("triton", None if VARIANTS["cuda:sm_80"].tools else "Triton is missing; install quiree[cuda]")
 
-FULL = bool(os.environ.get("QUIREE_TEST_FULL"))
 ALL = 80, 89, 90
 shaped = jax.ShapeDtypeStruct
 
@@ -162,7 +160,7 @@ def test_parity_reaches_the_kernel(name):
     assert next(builtin_launches(VARIANTS["cuda:sm_90"], op, [*op.cases, *op.more_cases]))
 
 
-@pytest.mark.skipif(not FULL, reason="set QUIREE_TEST_FULL=1")
+@slow
 @pytest.mark.parametrize("capability", ALL)
 @pytest.mark.parametrize("name", tensor_core_ops())
 def test_every_builtin_case_stays_in_registers(name, capability, tmp_path):

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import os
 import random
 
 import msgspec
@@ -22,9 +21,9 @@ from quiree.runtime import trees
 from quiree.runtime.dtypes import BF16, F32
 from quiree.targets.catalog import VARIANTS, resolve
 from quiree.targets.tuning import CANDIDATES, Row, Table
+from requirements import FULL
 from snippets import CHECKOUT
 
-FULL = bool(os.environ.get("QUIREE_TEST_FULL"))
 (HERE,) = resolve("cpu")
 ROW = {"kernel": "dense", "variant": HERE.name, "settings": {"stream_rows": 1}, "measured_on": "a test"}
 X, WEIGHT = np.ones((2, 8), F32), np.ones((4, 8), F32)

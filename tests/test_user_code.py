@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import re
 
 import jax
@@ -22,10 +21,10 @@ from quiree.compiler.windows import ALIGNMENT
 from quiree.runtime.dtypes import F32, FLOATS, I32
 from quiree.runtime.errors import CompileError
 from quiree.targets.catalog import resolve
+from requirements import FULL
 from user_code import Case, build, problems, traced
 from user_functions import corpus
 
-FULL = bool(os.environ.get("QUIREE_TEST_FULL"))
 TARGETS = ["cpu", "vulkan", "cuda"]
 
 

@@ -1,7 +1,6 @@
 """The matmuls on cooperative matrices, and how the runtime chooses between them and plain Vulkan."""
 
 import dataclasses
-import os
 import shutil
 import subprocess
 
@@ -26,8 +25,7 @@ from quiree.targets.builder.matrices import MatrixUnit
 from quiree.targets.catalog import VARIANTS, resolve
 from quiree.targets.tuning import Row, Table
 from quiree.testing import assert_compiled_parity, require, require_device
-
-FULL = bool(os.environ.get("QUIREE_TEST_FULL"))
+from requirements import FULL, slow
 
 COOPMAT = VARIANTS["vulkan:coopmat"]
 EMULATED = vulkan.with_matrices("vulkan:emulated", EmulatedUnit(**dataclasses.asdict(COOPMAT.matrices)))
@@ -137,7 +135,7 @@ def test_rows_far_outside_f16_and_exact_int8_sums(variant):
         assert others[0].tobytes() == others[1].tobytes()
 
 
-@pytest.mark.skipif(not FULL, reason="set QUIREE_TEST_FULL")
+@slow
 @pytest.mark.parametrize(
     "layout", [(128, 128, 16, 2, 2), (64, 128, 32, 4, 2), (32, 128, 16, 1, 4), (64, 32, 32, 2, 1)]
 )
