@@ -1,4 +1,12 @@
-"""Makes the models that are timed: a checkpoint with random weights, and a Llama checkpoint as GGUF."""
+"""Makes models for timing llama.cpp: a dense checkpoint with random weights, and a checkpoint as GGUF.
+
+python benchmarks/model_files.py random CONFIG.json FOLDER
+python benchmarks/model_files.py gguf MODEL FILE
+"""
+
+import argparse
+import json
+from pathlib import Path
 
 import numpy as np
 
@@ -6,34 +14,22 @@ import quiree
 from quiree.ops.models.config import read_config
 from quiree.ops.models.rotary import Rotary
 from quiree.ops.models.weights import NORM, layer_path, layer_shapes
-from quiree.runtime.architecture import EMBEDDING
+from quiree.runtime.architecture import EMBEDDING, HEAD
 from quiree.runtime.checkpoint_writer import ShardWriter, write_json
 from quiree.runtime.dtypes import BF16
-
-# The sizes of Llama 3.2 1B.
-BILLION = {
-    "model_type": "llama",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500000.0,
-    "tie_word_embeddings": True,
-}
+from quiree.runtime.files import read_text
 
 
-def write_random(folder, content):
+def write_random(config_file, folder):
+    content = json.loads(read_text(Path(config_file)))
     config, random = read_config(content), np.random.default_rng(0)
     shapes = {EMBEDDING: (config.vocabulary, config.hidden), NORM: (config.hidden,)}
+    shapes |= {} if content.get("tie_word_embeddings") else {HEAD: shapes[EMBEDDING]}
     for index, layer in enumerate(config.layers):
         shapes |= {
             f"{layer_path(index)}.{path}": shape for path, shape in layer_shapes(config, layer).items()
         }
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True)
     write_json(folder / "config.json", content)
     writer = ShardWriter(folder)
     for path, shape in shapes.items():
@@ -85,3 +81,15 @@ def write_gguf(model, path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+if __name__ == "__main__":
+    writers = {"random": write_random, "gguf": write_gguf}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("kind", choices=writers)
+    parser.add_argument("source")
+    parser.add_argument("output", type=Path)
+    given = parser.parse_args()
+    if given.output.exists():
+        parser.error(f"{given.output} exists; move it or choose another output")
+    writers[given.kind](given.source, given.output)
