@@ -147,9 +147,7 @@ def _sizes(options: Options, config: Config) -> tuple[int, int, list[int]]:
     if pages < needed:
         raise ArgumentError(f"pages is {pages}; a context of {context} needs {needed} pages of {size} tokens")
     # Now, in the cache's narrowest dtype, since reading or quantizing the weights can take minutes.
-    for tensor in trees.tensors(
-        _cache((pages * size, 2 * config.kv_heads, config.head_dim), F16, options.kv)
-    ):
+    for tensor in trees.leaves(_cache((pages * size, 2 * config.kv_heads, config.head_dim), F16, options.kv)):
         check_size("a layer's cache", tensor)
     if options.tokens is None:
         return (

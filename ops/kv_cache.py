@@ -57,16 +57,7 @@ def kv_cache_update(
     with about("kv_cache_update"):
         page_size = check_positive("page_size", page_size)
         num_slices_per_block = count_option("num_slices_per_block", num_slices_per_block)
-        rows, heads, dim = check_cache("kv_cache", kv_cache, "rows", "Hc", "D")
-        if rows % page_size:
-            raise ArgumentError(f"kv_cache has {rows} rows; expected a multiple of page_size={page_size}")
-        check_shape("new_kv", new_kv, "T", heads, dim, why=f"for a cache of shape {kv_cache.shape}")
-        if isinstance(kv_cache, QuantizedKV):
-            check_dtype("new_kv", new_kv, *FLOATS)
-        else:
-            check_dtype("new_kv", new_kv, check_dtype("kv_cache", kv_cache, *_COPIED_DTYPES))
-        check_indices("slices", slices, 3, "S")
-        check_indices("num_slices", num_slices, 1)
+        heads, dim = check_update(new_kv, slices, kv_cache, num_slices, page_size=page_size)
         # A quantized row shares its scale.
         values = Axis("values of a head", None if isinstance(kv_cache, QuantizedKV) else dim)
         axes = Axis("token axis"), Axis("heads", heads), values
@@ -100,6 +91,23 @@ def kv_cache_append(
         cache_len = scalar_operand("cache_len", cache_len)
     keys, values = KV_CACHE_APPEND(cache_k, cache_v, new_k, new_v, cache_len)
     return keys, values
+
+
+def check_update(
+    new_kv: Any, slices: Any, kv_cache: Any, num_slices: Any, *, page_size: int
+) -> tuple[int, int]:
+    """Returns the heads of the cache, and their size."""
+    rows, heads, dim = check_cache("kv_cache", kv_cache, "rows", "Hc", "D")
+    if rows % page_size:
+        raise ArgumentError(f"kv_cache has {rows} rows; expected a multiple of page_size={page_size}")
+    check_shape("new_kv", new_kv, "T", heads, dim, why=f"for a cache of shape {kv_cache.shape}")
+    if isinstance(kv_cache, QuantizedKV):
+        check_dtype("new_kv", new_kv, *FLOATS)
+    else:
+        check_dtype("new_kv", new_kv, check_dtype("kv_cache", kv_cache, *_COPIED_DTYPES))
+    check_indices("slices", slices, 3, "S")
+    check_indices("num_slices", num_slices, 1)
+    return heads, dim
 
 
 def check_cache(name: str, cache: Any, *axes: str) -> tuple[int, ...]:

@@ -67,19 +67,26 @@ def rope_qkv(
     positions: int32 [T] in [0, P). One computed on the device is clamped to that.
     """
     with about("rope_qkv"):
-        tokens, heads, dim = check_shape("q", q, "T", "H", "D")
-        _, kv_heads, _ = check_shape("k", k, tokens, "Hkv", dim, why=f"for q of shape {q.shape}")
-        check_shape("v", v, *k.shape, why="like k")
-        check_dtype("v", v, check_dtype("k", k, check_dtype("q", q, *FLOATS)))
-        if heads % kv_heads:
-            raise ArgumentError(f"q has {heads} heads; expected a multiple of k's {kv_heads}")
-        _check_tables(cos, sin, 1, dim)
-        check_indices("positions", positions, tokens)
-        if (q_norm is None) != (k_norm is None):
-            raise ArgumentError("only one of q_norm and k_norm was given; give both or neither")
-        eps = 0.0 if q_norm is None else max(check_norm(q, q_norm, eps), check_norm(k, k_norm, eps))
+        eps = check_rope_qkv(q, k, v, cos, sin, positions, q_norm, k_norm, eps=eps)
     rotated, new_kv = ROPE_QKV(q, k, v, cos, sin, positions, q_norm, k_norm, eps=eps)
     return rotated, new_kv
+
+
+def check_rope_qkv(
+    q: Any, k: Any, v: Any, cos: Any, sin: Any, positions: Any, q_norm: Any, k_norm: Any, *, eps: float
+) -> float:
+    """Returns the eps that counts."""
+    tokens, heads, dim = check_shape("q", q, "T", "H", "D")
+    _, kv_heads, _ = check_shape("k", k, tokens, "Hkv", dim, why=f"for q of shape {q.shape}")
+    check_shape("v", v, *k.shape, why="like k")
+    check_dtype("v", v, check_dtype("k", k, check_dtype("q", q, *FLOATS)))
+    if heads % kv_heads:
+        raise ArgumentError(f"q has {heads} heads; expected a multiple of k's {kv_heads}")
+    _check_tables(cos, sin, 1, dim)
+    check_indices("positions", positions, tokens)
+    if (q_norm is None) != (k_norm is None):
+        raise ArgumentError("only one of q_norm and k_norm was given; give both or neither")
+    return 0.0 if q_norm is None else max(check_norm(q, q_norm, eps), check_norm(k, k_norm, eps))
 
 
 def _check_tables(cos: Any, sin: Any, tokens: int, dim: int) -> None:

@@ -5,10 +5,11 @@ from typing import Any
 import jax
 
 from quiree.ops.draw import Draw, in_every_dtype
-from quiree.ops.kv_cache import DEFAULT_PAGE_SIZE, KV_CACHE_UPDATE, kv_cache_update
+from quiree.ops.kv_cache import DEFAULT_PAGE_SIZE, KV_CACHE_UPDATE, check_update, kv_cache_update
 from quiree.ops.norms import DEFAULT_EPS
 from quiree.ops.op import Example, Guard, Op
-from quiree.ops.rope import ROPE_QKV, rope_qkv
+from quiree.ops.rope import ROPE_QKV, check_rope_qkv, rope_qkv
+from quiree.runtime.checks import check_positive
 from quiree.runtime.dtypes import HostArray
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.manifest import Work
@@ -39,9 +40,10 @@ def rope_cache_update(
     with about("rope_cache_update"):
         if isinstance(kv_cache, QuantizedKV):
             raise ArgumentError("kv_cache is a QuantizedKV; call rope_qkv, then kv_cache_update")
-        # For the checks that the two make.
-        jax.eval_shape(lambda: _definition(*operands, eps=eps, page_size=page_size))
-    cache, rotated = ROPE_CACHE_UPDATE(*operands, eps=float(eps), page_size=int(page_size))
+        rotating, writing = split_operands(operands)
+        eps, page_size = check_rope_qkv(*rotating, eps=eps), check_positive("page_size", page_size)
+        check_update(_new_kv(k), *writing, page_size=page_size)
+    cache, rotated = ROPE_CACHE_UPDATE(*operands, eps=eps, page_size=page_size)
     return cache, rotated
 
 

@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,7 @@ _ADVICE = {
 }
 _STAGING_BYTES = 16 << 20
 _HUGE_PAGE = 2 << 20
+_SPINNING_NICENESS = 10
 
 DLPACK_NONE, DLPACK_HOST, DLPACK_CUDA = (0, 0), (1, 0), 2
 
@@ -126,7 +128,14 @@ class Device:
     def hal(self) -> Any:
         """Made at its first use: under lavapipe, a device keeps a core busy even while it is idle."""
         with _opening, reporting(f"can't open the {self.target} device"), self.current():
-            return vars(self).get("hal") or vars(self).setdefault("hal", self._create())
+            return vars(self).get("hal") or vars(self).setdefault("hal", self._create_politely())
+
+    def _create_politely(self) -> Any:
+        """The threads that spin take their priority from the one that starts them."""
+        if not (self.is_software and sys.platform == "linux"):
+            return self._create()
+        with ThreadPoolExecutor(1, initializer=os.nice, initargs=(_SPINNING_NICENESS,)) as thread:
+            return thread.submit(self._create).result()
 
     @functools.cached_property
     def _allocator(self) -> Any:

@@ -75,6 +75,12 @@ def compiled(target):
     return harness.load([program(*item) for item in SHAPES.items()], target)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _lets_the_device_close():
+    yield
+    compiled.cache_clear()
+
+
 def assert_close(result, expected):
     result = np.asarray(result)
     verdict = compare(Answer.of(np.asarray(expected, np.float64), result.dtype), result)
