@@ -193,6 +193,6 @@ class Stepper:
             source.read_into(part)
             if source is self._best:
                 queues.settle(part)
-                if not part.all():  # A row of NaN gives token 0 too.
+                if 0 in part.tolist():  # A row of NaN gives token 0 too.
                     for logits in np.asarray(self._logits.first_rows(count)):
                         top_logit(logits)
