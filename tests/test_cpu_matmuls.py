@@ -38,11 +38,11 @@ def sources():
     """Each kind of kernel, with one row and with many, and with ragged edges."""
     cases = {
         AFFINE: [
-            {"tokens": "1,7", "k": 256, "n": 70, "bits": 4, "dtype": "f32", "outliers": True},
-            {"tokens": "2,9", "k": 128, "n": 17, "bits": 8, "group_size": 128, "matrices": 2},
-            {"tokens": "1,5", "k": 96, "n": 33, "bits": 3, "group_size": 32, "activations": "int8"},
+            {"tokens": "1,9", "k": 256, "n": 70, "bits": 4, "dtype": "f32", "outliers": True},
+            {"tokens": "7,9", "k": 128, "n": 17, "bits": 8, "group_size": 128, "matrices": 2},
+            {"tokens": "1,10", "k": 96, "n": 33, "bits": 3, "group_size": 32, "activations": "int8"},
         ],
-        LINEAR: [{"tokens": "1,7", "k": 2300, "n": 13}],
+        LINEAR: [{"tokens": "5,7", "k": 2300, "n": 13}],
         W8: [{"tokens": "1,7", "k": 203, "n": 30}],
         OPS["expert_gate"]: OPS["expert_gate"].cases[:1],
     }
@@ -168,7 +168,7 @@ def test_any_number_of_cores_gives_the_same_bits(tmp_path):
 
 
 def test_a_row_has_the_same_bits_in_every_bucket_and_beside_any_rows():
-    draw, buckets = Draw(), (1, 2, 3, 4, 24, 300)
+    draw, buckets = Draw(), (1, 3, 5, 8, 24, 300)
     x = draw.activations(300, 1280, F32, outliers=True)
     weights = {
         "affine": (ops.affine_linear, draw.affine((37, 1280), BF16, 4, 64)),
@@ -179,7 +179,7 @@ def test_a_row_has_the_same_bits_in_every_bucket_and_beside_any_rows():
     )
     for name, (_, weight) in weights.items():
         together = np.asarray(module[name](x, weight))
-        for tokens in (1, 2, 3, 4, 5, 24, 25):
+        for tokens in (1, 2, 3, 4, 5, 7, 8, 9, 24, 25):
             others = x[-tokens:].copy()
             others[1:] = np.nan
             alone = np.asarray(module[name](others, weight))
@@ -200,7 +200,7 @@ def test_the_largest_codes_and_activations_overflow_nothing():
             listed.append(
                 (
                     harness.traced(
-                        f"{bits}{activations}", function, np.ones((1, 128), F32), weight, buckets=(1, 8)
+                        f"{bits}{activations}", function, np.ones((1, 128), F32), weight, buckets=(1, 9)
                     ),
                     weight,
                 )
@@ -210,7 +210,7 @@ def test_the_largest_codes_and_activations_overflow_nothing():
     lowest = np.concatenate([[1], np.full(127, -(126 * 256 + 128) / (127 * 256))])
     for program, weight in listed:
         for row in (np.ones(128), -np.ones(128), *([lowest] if "None" in program.label else [])):
-            for tokens in (1, 8):
+            for tokens in (1, 9):
                 y = np.asarray(module[program.label](np.tile(row.astype(F32), (tokens, 1)), weight))
                 np.testing.assert_allclose(y, row.sum() * (2**weight.bits - 1), rtol=1e-6)
 

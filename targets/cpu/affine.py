@@ -23,7 +23,8 @@ from quiree.targets.variant import Site, kernel
 
 candidates(
     "affine",
-    stream_rows=(1, 2, 3, 4, 6),
+    stream_rows=(1, 2, 3, 4, 6, 8, 12, 16),
+    pass_rows=(2, 3, 4, 6, 8),
     streams=(1, 2, 3, 4),
     unroll=(1, 2, 4, 8),
     block_rows=(2, 3, 4, 6, 8),
@@ -47,15 +48,21 @@ class AffineMatrix:
     form: Form
 
     def __init__(
-        self, variant: CpuVariant, weight: PackedWeight, rows: int, activations: str | None, widest: int = 0
+        self,
+        variant: CpuVariant,
+        weight: PackedWeight,
+        rows: int,
+        activations: str | None,
+        widest: int = 0,
+        always_tiled: bool = False,
     ) -> None:
         self.array, self.n, self._lanes = weight.data, weight.n, variant.lanes
         self._blocks, bits = Blocks(weight, variant.lanes), max(weight.bits, widest)
-        default = Tiling(3, 6, 4 * self._lanes) if variant.registers > 16 else Tiling(3, 4, 2 * self._lanes)
+        few_registers = Tiling(8, 4, 2 * self._lanes, pass_rows=6, unroll=8 if activations else 2)
         self.tiling = tuned(
             variant,
             "affine",
-            default,
+            Tiling(8, 6, 4 * self._lanes, pass_rows=6) if variant.registers > 16 else few_registers,
             fits=lambda tiling: tiling.block_columns / variant.lanes in (1, 2, 3, 4),
             rows=rows,
             k=weight.k,
@@ -64,14 +71,15 @@ class AffineMatrix:
         )
         # Bytes need half the decoding, but two digits fill the registers that a tile needs for sums.
         usable = [dot for dot in variant.dots if bits <= dot.max_bits]
-        wants_bytes = activations or rows <= self.tiling.stream_rows or not usable[-1].is_native
+        few_rows = rows <= (self.tiling.block_rows if always_tiled else self.tiling.stream_rows)
+        wants_bytes = activations or few_rows or not usable[-1].is_native
         self._dot = usable[0] if wants_bytes else usable[-1]
         self.form = self._digits = Digits(
             weight.k, weight.group_size, INT8 if activations else FULL, self._dot.width
         )
         self._run = min(self._dot.longest_run(bits), self._digits.steps)
         self.lanes, self.tile_columns = self._lanes, self.tiling.block_columns
-        self.streams = max(self.tiling.streams // min(rows, self.tiling.stream_rows + 1), 1)
+        self.streams = max(self.tiling.streams // min(rows, self.tiling.pass_rows), 1)
 
     def stream(
         self,

@@ -21,9 +21,15 @@ from quiree.targets.variant import Site, kernel
 _CHUNK_VECTORS = 64
 _STREAM_COLUMNS = 4
 _DECODED_BYTES = 24 << 10
+_PAGE_BYTES = 4096
 
 candidates(
-    "dense", stream_rows=(1, 2, 3, 4, 6), block_rows=(2, 3, 4, 6), unroll=(1, 2, 4, 8), per_core=(2, 8, 32)
+    "dense",
+    stream_rows=(1, 2, 3, 4, 6, 8, 12, 16),
+    pass_rows=(2, 3, 4, 6),
+    block_rows=(2, 3, 4, 6),
+    unroll=(1, 2, 4, 8),
+    per_core=(2, 8, 32),
 )
 
 
@@ -127,8 +133,9 @@ class DenseMatrix:
         self._arithmetic = arithmetic_for(variant, x, weight.dtype)
         self.form = self._encoded = Encoded(self._k, variant.lanes, self._arithmetic)
         # A step that is two instructions takes one more register.
-        few_registers = Tiling(2, 3 if self._arithmetic.sums == F32 else 2, _STREAM_COLUMNS)
-        default = Tiling(4, 6, _STREAM_COLUMNS) if variant.registers > 16 else few_registers
+        block_rows, unroll = (3, 4) if self._arithmetic.sums == F32 else (2, 8)
+        few_registers = Tiling(6, block_rows, _STREAM_COLUMNS, unroll=unroll)
+        default = Tiling(6, 6, _STREAM_COLUMNS, pass_rows=6) if variant.registers > 16 else few_registers
         self.tiling = tuned(variant, "dense", default, rows=rows, k=self._k, dtype=weight.dtype.name)
         most = _DECODED_BYTES // (4 * self._lanes * _STREAM_COLUMNS)
         self._chunk = min(
@@ -139,13 +146,19 @@ class DenseMatrix:
         wanted = min(blocks[1] if blocks else 64, most * _STREAM_COLUMNS // self._chunk)
         self.tile_columns = max(wanted // _STREAM_COLUMNS, 1) * _STREAM_COLUMNS
 
-    def _weights(
-        self, weights: b.Buffer, column: b.Index, vector: b.Index, count: int | None, ahead: int, level: int
-    ) -> b.Value:
-        """One encoded vector of a row of weights. The row that is `ahead` of it is fetched meanwhile."""
+    def _fetch_next_strip(self, weights: b.Buffer, column: b.Value, vector: b.Index) -> None:
+        """The processor follows one stream in each page, so shorter rows are asked for as one."""
+        span, start = self._encoded.span, (column + _STREAM_COLUMNS) * self._k
+        if self._k * weights.dtype.itemsize < _PAGE_BYTES:
+            weights.prefetch(start + vector * span * _STREAM_COLUMNS, span * _STREAM_COLUMNS)
+            return
+        for row in range(_STREAM_COLUMNS):
+            weights.prefetch(start + row * self._k + vector * span)
+
+    def _weights(self, weights: b.Buffer, column: b.Index, vector: b.Index, count: int | None) -> b.Value:
+        """One encoded vector of a row of weights."""
         span = self._encoded.span
         at = b.minimum(column, self.n - 1) * self._k + vector * span
-        weights.prefetch(at + ahead * self._k, level=level)
         words = self._arithmetic.encode(weights.load(at, span, count=count))
         return words ^ 0x80808080 if self._arithmetic.biased else words
 
@@ -184,10 +197,8 @@ class DenseMatrix:
             sums = self._new_sums(len(positions))
 
             def multiply(vector: b.Index, count: int | None, sums: list[list[b.Variable]] = sums) -> None:
-                loaded = [
-                    self._weights(weights, column + at, vector, count, _STREAM_COLUMNS, 1)
-                    for at in range(_STREAM_COLUMNS)
-                ]
+                self._fetch_next_strip(weights, column, vector)
+                loaded = [self._weights(weights, column + at, vector, count) for at in range(_STREAM_COLUMNS)]
                 self._accumulate(sums, loaded, rows, positions, vector)
 
             encoded.sweep(start, b.minimum(start + self._chunk, encoded.vectors), multiply)
@@ -215,7 +226,10 @@ class DenseMatrix:
             """The columns of a strip alternate, so that the inner loop reads one stream."""
             return ((at // strip * self._chunk + step) * strip + at % strip) * lanes
 
-        for line in b.loop((count + block_rows - 1) // block_rows * block_rows):
+        # The next tile's weights are fetched in order, a little in each step, so that memory is never idle.
+        blocks, step_weights = (count + block_rows - 1) // block_rows, strip * encoded.span
+        fetched, pace = b.Variable((column + width) * self._k), b.as_index(step_weights - 1) // blocks + 1
+        for line in b.loop(blocks * block_rows):
             sums.store(line * width, encoded.initial(rows, first + line, width).bitcast(I32))
         for start in b.loop(0, encoded.vectors, self._chunk):
             stop = b.minimum(start + self._chunk, encoded.vectors)
@@ -226,7 +240,7 @@ class DenseMatrix:
                 ) -> None:
                     decoded.store(
                         place(at, vector - start),
-                        self._weights(weights, column + at, vector, count, width, 2),
+                        self._weights(weights, column + at, vector, count),
                     )
 
                 encoded.sweep(start, stop, decode)
@@ -238,6 +252,8 @@ class DenseMatrix:
                     coming = (first + top + block_rows + at // strip % block_rows) * encoded.pitch
                     for step in unrolled(0, stop - start, self.tiling.unroll):
                         rows.words.prefetch(coming + (start + step) * lanes)
+                        weights.prefetch(fetched, step_weights // 2, level=2)
+                        fetched += pace
                         loaded = [
                             decoded.load((at * self._chunk + step * strip + c) * lanes, lanes)
                             for c in range(strip)

@@ -27,7 +27,10 @@ def _project(
     finish: Callable[..., b.Value],
 ) -> jax.Array:
     rows_per_expert, widest = -(-experts.size // weights[0].matrices), max(weight.bits for weight in weights)
-    matrices = [AffineMatrix(cpu_variant(site), weight, rows_per_expert, None, widest) for weight in weights]
+    matrices = [
+        AffineMatrix(cpu_variant(site), weight, rows_per_expert, None, widest, always_tiled=True)
+        for weight in weights
+    ]
     routing = ByExpert(site, experts, weights[0].matrices, shared=x.ndim == 2)
     (result,) = matmul(f"experts{widest}", [x], [Projection(matrices, dtype, finish)], routing)
     return result.reshape(*experts.shape, weights[0].n)

@@ -36,6 +36,8 @@ class Tiling(msgspec.Struct, frozen=True):
     # The rows of x, and the columns of the result, whose sums are held in registers.
     block_rows: int
     block_columns: int
+    # The most streaming rows whose sums are held in registers. Others then reread the weights from cache.
+    pass_rows: int = 4
     # The steps along K in the body of a tile's inner loop.
     unroll: int = 4
     # The panels of weights that one row streams at once. Memory serves several streams faster than one.
@@ -153,7 +155,9 @@ def matmul(
     tiling, form = leader.tiling, leader.form
     streams = routing.rows <= tiling.stream_rows and not routing.often_single
     longest = routing.rows if streams else _segment_rows(routing.rows, leader, longest)
-    capacity = routing.rows + (0 if streams else tiling.block_rows - 1)
+    passes = -(-routing.rows // tiling.pass_rows)
+    pass_rows = -(-routing.rows // passes)
+    capacity = passes * pass_rows if streams else routing.rows + tiling.block_rows - 1
     plan, most_segments = routing.plan(longest)
     # Each core then prepares the rows for itself, which saves a dispatch.
     on_stack = streams and 4 * form.words(capacity) <= STACK_BYTES * 3 // 4
@@ -193,7 +197,9 @@ def matmul(
                     if streams:
                         # Far apart, so that each is one long run. Neighbours confuse the prefetcher.
                         places = (span - start + stream * length for stream in range(leader.streams))
-                        worker.stream(*segment, [place * leader.lanes for place in places], routing.rows)
+                        columns, (matrix, first, count) = [place * leader.lanes for place in places], segment
+                        for done in b.loop(0, count, pass_rows) if passes > 1 else (0,):
+                            worker.stream(matrix, first + done, count - done, columns, pass_rows)
                     else:
                         worker.tile(*segment, (span - start) * width, routing.often_single)
 
