@@ -81,10 +81,10 @@ def from_model(
     model: PathLike, parameters: Mapping[str, Any], progress: Progress | None = None
 ) -> tuple[list[Source], ModelParts]:
     report = progress or (lambda *step: None)
-    options, checkpoint = _read_options(parameters), open_checkpoint(model)
+    options, checkpoint = read_options(parameters), open_checkpoint(model)
     with about(checkpoint.folder / CONFIG):
         config = read_config(checkpoint.config)
-    context, pages, buckets = _sizes(options, config)
+    context, pages, buckets = sizes_of(options, config)
     end_tokens, (files, template) = read_end_tokens(checkpoint), read_tokenizer(checkpoint.folder)
     weights = _weights(model, checkpoint, config, options, progress)
     dtype = weights.dtype if options.dtype is None else parse_dtype(options.dtype)
@@ -92,9 +92,9 @@ def from_model(
     report("tracing the decoder", 0, 1)
     decoder = Decoder(config, dtype, options.page_size, options.activations)
     with about(os.fspath(model)):
-        sources = _entries(decoder, weights, options, context, pages, buckets)
+        sources = entries_of(decoder, weights, options, context, pages, buckets)
         reference = Reference(config, weights, dtype, options.kv, options.activations)
-        check, answers = _check_case(reference, min(_CHECK_TOKENS, context), report)
+        check, answers = check_case(reference, min(_CHECK_TOKENS, context), report)
     info = ModelInfo(
         model_type=config.model_type,
         vocabulary=config.vocabulary,
@@ -109,7 +109,7 @@ def from_model(
     return sources, ModelParts(info, answers, files)
 
 
-def _read_options(parameters: Mapping[str, Any]) -> Options:
+def read_options(parameters: Mapping[str, Any]) -> Options:
     types = {field.name: field.type for field in msgspec.structs.fields(Options)}
     for key in parameters:
         if key not in types:
@@ -133,7 +133,7 @@ def _read_options(parameters: Mapping[str, Any]) -> Options:
     return options
 
 
-def _sizes(options: Options, config: Config) -> tuple[int, int, list[int]]:
+def sizes_of(options: Options, config: Config) -> tuple[int, int, list[int]]:
     """The context, the count of pages and the buckets."""
     size = options.page_size
     cached = options.pages * size if options.pages else DEFAULT_CONTEXT
@@ -182,7 +182,7 @@ def _weights(
     return weights
 
 
-def _entries(
+def entries_of(
     decoder: Decoder, weights: Weights, options: Options, context: int, pages: int, buckets: list[int]
 ) -> list[Source]:
     config, sequences, size = decoder.config, options.sequences, options.page_size
@@ -240,9 +240,7 @@ def _cache(shape: tuple[int, ...], dtype: DType, kv_format: str | None) -> Any:
     return trees.build(one_row, lambda tensor: tensor.with_rows(shape[0]))
 
 
-def _check_case(
-    reference: Reference, count: int, report: Progress
-) -> tuple[ModelCheck, dict[str, HostArray]]:
+def check_case(reference: Reference, count: int, report: Progress) -> tuple[ModelCheck, dict[str, HostArray]]:
     config = reference.config
     tokens = (
         np.arange(1, count + 1) * 0x9E3779B1 % config.vocabulary

@@ -101,11 +101,11 @@ def _spec_file(path: Path, progress: Progress | None) -> Job:
         for done, (name, table) in enumerate(tables.items()):
             if progress:
                 progress(name, done, len(tables))
-            sources += _spec_entry(path.parent, name, table)
+            sources += spec_entry(path.parent, name, table)
         return Job(sources, parse_list(spec.get("targets", [])))
 
 
-def _spec_entry(folder: Path, name: str, table: dict[str, Any]) -> list[Source]:
+def spec_entry(folder: Path, name: str, table: dict[str, Any]) -> list[Source]:
     kinds = [kind for kind in _KINDS if kind in table]
     if len(kinds) != 1 or not isinstance(table[kinds[0]], str):
         keys = ", ".join(key + ("" if kinds else suggestion(key, _KINDS)) for key in table)

@@ -51,5 +51,5 @@ def _from_tables(path: Path, spec: dict[str, Any], patterns: Sequence[str], prog
     with about(path):
         for done, name in enumerate(names):
             progress(name, done, len(names))
-            found += sources._spec_entry(path.parent, name, tables[name])
+            found += sources.spec_entry(path.parent, name, tables[name])
         return Job(found)

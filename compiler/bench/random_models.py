@@ -31,14 +31,14 @@ _CHECK_TOKENS = 6
 
 def from_config(path: Path, parameters: Mapping[str, Any], progress: Progress) -> Job:
     """Layers that are alike have the same values, each in memory of its own."""
-    options, draw = models._read_options({"bits": _DEFAULT_BITS, **parameters}), Draw()
+    options, draw = models.read_options({"bits": _DEFAULT_BITS, **parameters}), Draw()
     with about(path):
         try:
             content = msgspec.json.decode(files.read_text(path), type=dict[str, Any])
         except (msgspec.DecodeError, RecursionError) as error:
             raise ArgumentError(f"it is not a model's config: {error}") from None
         config = read_config(content)
-    (context, pages, buckets), dtype = models._sizes(options, config), parse_dtype(options.dtype or "bf16")
+    (context, pages, buckets), dtype = models.sizes_of(options, config), parse_dtype(options.dtype or "bf16")
 
     @functools.cache
     def weight(name: str, shape: tuple[int, ...]) -> Any:
@@ -61,10 +61,10 @@ def from_config(path: Path, parameters: Mapping[str, Any], progress: Progress) -
     progress("tracing the decoder", 0, 1)
     decoder = Decoder(config, dtype, options.page_size, options.activations)
     sources = [
-        _with_recipes(s, draw) for s in models._entries(decoder, weights, options, context, pages, buckets)
+        _with_recipes(s, draw) for s in models.entries_of(decoder, weights, options, context, pages, buckets)
     ]
     reference = Reference(config, weights, dtype, options.kv, options.activations)
-    check, answers = models._check_case(reference, min(_CHECK_TOKENS, context), progress)
+    check, answers = models.check_case(reference, min(_CHECK_TOKENS, context), progress)
     info = ModelInfo(
         config.model_type,
         config.vocabulary,

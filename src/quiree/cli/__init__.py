@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from quiree.cli import bench, build, describe, generate, parity, tune
+from quiree.cli import bench, build, describe, generate, kit, parity, tune
 from quiree.cli.output import complain
 from quiree.runtime.errors import CheckError, Error, TargetError
 
@@ -27,7 +27,7 @@ for _command in (
     describe.inspect,
     generate.generate,
     bench.bench,
-    bench.kit,
+    kit.kit,
     tune.tune,
 ):
     app.command()(_command)
