@@ -369,6 +369,7 @@ def model_job(folder):
     return jobs.read_job(str(folder / "tiny.json"), {"tokens": "1", "sequences": "1"}, [], no_progress)
 
 
+@slow
 def test_a_random_model_carries_no_weights_and_is_checked_and_timed(model_job, tmp_path):
     saved = Compiled(model_job.sources, resolve("cpu"), model=model_job.model).save(tmp_path / "model")
     assert set(Bundle(saved).weights.tensors) == {"rotary.cos", "rotary.sin"}

@@ -17,7 +17,7 @@ from quiree.ops.op import OPS
 from quiree.runtime.compare import Answer, compare
 from quiree.runtime.dtypes import BF16, F32
 from quiree.targets.catalog import resolve
-from requirements import require
+from requirements import require, slow
 
 BLOCK = """
 import jax, jax.numpy as jnp, quiree
@@ -158,6 +158,7 @@ def test_banks_of_experts_and_dense_layers_survive_a_rebuild(tmp_path):
     compile_and_check(tmp_path / "dense", model, "--layers", "*.0.self_attn.o_proj", "tokens=1")
 
 
+@slow
 def test_a_real_checkpoints_layer_on_every_target(tmp_path):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

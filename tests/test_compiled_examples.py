@@ -1,4 +1,7 @@
-"""The examples with known answers, through compiled artifacts on each target."""
+"""The examples with known answers, through compiled artifacts on each target.
+
+The CPU and Vulkan each take half of the programs, unless QUIREE_TEST_FULL is set.
+"""
 
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import harness
 import quiree
 from quiree.ops.op import OPS
 from quiree.runtime import trees
+from requirements import FULL
 from spec_examples import EXAMPLES, TOO_LARGE
 
 BY_ID = {example.id: example for example in EXAMPLES}
@@ -23,14 +27,18 @@ def entries(target):
         if program not in programs:
             programs.append(program)
         names[example.id] = programs[programs.index(program)].label
+    if not FULL and target != "cuda":
+        programs = programs[target == "vulkan" :: 2]
     # IREE's time grows faster than a module's size.
     modules = [harness.load(programs[at : at + 16], target) for at in range(0, len(programs), 16)]
     homes = {label: module for module in modules for label in module}
-    return {name: (homes[label], homes[label][label]) for name, label in names.items()}
+    return {name: (homes[label], homes[label][label]) for name, label in names.items() if label in homes}
 
 
 @pytest.mark.parametrize("name", BY_ID)
 def test_example(entries, name):
+    if name not in entries:
+        pytest.skip("another target runs it")
     (module, entry), example = entries[name], BY_ID[name]
     if not example.raises:
         example.verify(entry(*example.arguments))

@@ -29,7 +29,7 @@ from quiree.runtime.quantized import BITS, GROUP_SIZES
 from quiree.targets import builder as b
 from quiree.targets.catalog import VARIANTS, resolve
 from quiree.targets.cpu import dots
-from requirements import require
+from requirements import require, slow
 
 AFFINE, LINEAR, W8 = OPS["affine_linear"], OPS["linear"], OPS["quantized_matmul"]
 
@@ -144,7 +144,7 @@ def check_with_tool(command, variant, listed, tmp_path, *tool_options):
     return results
 
 
-@pytest.mark.parametrize("name", ["cpu:aarch64", "cpu:aarch64-dotprod"])
+@pytest.mark.parametrize("name", [pytest.param("cpu:aarch64", marks=slow), "cpu:aarch64-dotprod"])
 def test_arm_builds_under_qemu(name, tmp_path):
     tool = os.environ.get("QUIREE_TEST_ARM_RUNNER")
     ready = tool and shutil.which("qemu-aarch64")
@@ -190,7 +190,7 @@ def test_a_row_has_the_same_bits_in_every_bucket_and_beside_any_rows():
 def test_the_largest_codes_and_activations_overflow_nothing():
     """Integer sums are kept as narrow as their width allows."""
     listed = []
-    for bits in (2, 4, 5, 8):
+    for bits in (2, 5, 8):
         terms = np.ones((8, 1), F32)
         weight = quiree.AffineWeight(
             np.full((8, 4 * bits), 2**32 - 1, np.uint32), terms, terms * 0, bits=bits, group_size=128

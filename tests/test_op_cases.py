@@ -16,6 +16,7 @@ from quiree.ops.op import COMPOSITE_PREFIX, OPS, Call
 from quiree.runtime import trees
 from quiree.runtime.compare import Answer, compare
 from quiree.runtime.guards import GUARDS
+from requirements import slow
 from spec_examples import QUICK_COMPILE
 
 
@@ -79,6 +80,7 @@ def test_case_matches_its_reference(case):
     assert_right(case)
 
 
+@slow
 @pytest.mark.parametrize("case", list(small_extra_cases()))
 def test_small_extra_case_matches_its_reference(case):
     assert_right(case, compiler_options=QUICK_COMPILE)

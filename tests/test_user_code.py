@@ -39,10 +39,10 @@ def share(cases, target, ways):
 
 
 def engine_functions(target):
-    """By default each function comes once, on one of the targets and in one of the dtypes."""
+    """By default each target takes a fifth of the functions, each in one of the dtypes."""
     cases = {}
     for turn, dtype in enumerate(FLOATS):
-        named = [(f"{name}_{dtype}", case) for name, case in share(corpus(dtype), target, 3).items()]
+        named = [(f"{name}_{dtype}", case) for name, case in share(corpus(dtype), target, 5).items()]
         cases.update(named if FULL else named[turn :: len(FLOATS)])
     return cases
 
