@@ -1,10 +1,9 @@
 """Lets a function that takes fences return while the work before it is still running."""
 
-from typing import Any
-
 from iree.compiler import ir
 
 from quiree.compiler.linking import CONTROL_FLOW
+from quiree.compiler.stablehlo import operations_in
 from quiree.targets.builder.launch import mlir_context
 
 # Gives each function two more arguments: the fence that it waits for, and the one that it signals.
@@ -21,16 +20,9 @@ def without_last_uses(text: str) -> str:
 
     The linker's last use of each argument has done its job by then, and would have the host wait for it.
     """
-    unused: list[Any] = []
-
-    def visit(operation: Any) -> Any:
-        if operation.name == "util.optimization_barrier" and not any(list(r.uses) for r in operation.results):
-            unused.append(operation)
-        return ir.WalkResult.ADVANCE
-
     with mlir_context():
         module = ir.Module.parse(text)
-        module.operation.walk(visit)
-        for operation in unused:
-            operation.erase()
+        for barrier in operations_in(module.operation, "util.optimization_barrier"):
+            if not any(list(result.uses) for result in barrier.results):
+                barrier.erase()
         return str(module.operation.get_asm(assume_verified=True))

@@ -97,16 +97,17 @@ def _signless(value: Any) -> Any:
 def _pass_storage(editor: Editor, aliases: dict[int, int]) -> None:
     """The caller owns the outputs and the scratch memory, so that a call allocates nothing."""
     buffer, attributes = ir.Type.parse("!hal.buffer"), ["{}"] * len(editor.body.arguments)
+    is_straight = not editor.operations(*CONTROL_FLOW)
     for result in range(len(editor.terminator.operands)):
         marked = f"{{iree.abi.output = {result} : index}}"
         if result in aliases:
             attributes[aliases[result]] = marked
         else:
             storage = editor.body.add_argument(buffer, ir.Location.unknown())
-            attributes.append("{}" if _write_once(editor, result, storage) else marked)
+            attributes.append("{}" if is_straight and _write_once(editor, result, storage) else marked)
     editor.body.add_argument(buffer, ir.Location.unknown())
     # IREE would give an allocation one place for all of a loop's rounds, though the next may still read it.
-    attributes.append("{}" if editor.operations(*CONTROL_FLOW) else "{iree.abi.transients}")
+    attributes.append("{iree.abi.transients}" if is_straight else "{}")
     editor.retype()
     editor.main.attributes["arg_attrs"] = ir.Attribute.parse(f"[{', '.join(attributes)}]")
 
@@ -119,7 +120,7 @@ def _write_once(editor: Editor, result: int, storage: Any) -> bool:
         if maker.name not in ("stablehlo.reshape", "stablehlo.bitcast_convert"):
             break
         value = maker.operands[0]
-    if not (is_read and maker and maker.name == "flow.dispatch") or editor.operations(*CONTROL_FLOW):
+    if not (is_read and maker and maker.name == "flow.dispatch"):
         return False
     if maker.attributes["tied_operands"][value.result_number].value >= 0:
         return False

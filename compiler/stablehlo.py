@@ -46,6 +46,19 @@ def producer(value: Any) -> Any | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
+def operations_in(root: Any, *names: str) -> list[Any]:
+    """`root` and the operations inside it with any of these names, or all of them, in order."""
+    found: list[Any] = []
+
+    def visit(operation: Any) -> Any:
+        if not names or operation.name in names:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
 def dimension_numbers(attribute: Any) -> dict[str, list[int]]:
     """The fields of a gather's or scatter's attribute, for which IREE's bindings have no class."""
     fields = re.findall(r"(\w+) = (\[[^\]]*\]|\d+)", str(attribute))
@@ -121,15 +134,7 @@ class Editor:
 
     def operations(self, *names: str, within: str = "main") -> list[Any]:
         """The operations of a function with any of these names, or all of them, in order."""
-        found: list[Any] = []
-
-        def visit(operation: Any) -> Any:
-            if not names or operation.name in names:
-                found.append(operation)
-            return ir.WalkResult.ADVANCE
-
-        ir.SymbolTable(self.module.operation)[within].operation.walk(visit, ir.WalkOrder.PRE_ORDER)
-        return found
+        return operations_in(ir.SymbolTable(self.module.operation)[within].operation, *names)
 
     def call(
         self, key: Hashable, function: Callable[..., Any], operands: Sequence[Any], before: Any

@@ -9,6 +9,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from quiree.compiler.stablehlo import operations_in
 from quiree.targets.builder.launch import mlir_context
 
 _QUEUE = "hal.device.queue."
@@ -28,15 +29,7 @@ def one_at_a_time(text: str) -> str:
 
 
 def _submissions(function: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def visit(operation: Any) -> Any:
-        if operation.name.startswith(_QUEUE) and operation.name != f"{_QUEUE}barrier":
-            found.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    function.walk(visit)
-    return found
+    return [o for o in operations_in(function) if o.name.startswith(_QUEUE) and o.name != f"{_QUEUE}barrier"]
 
 
 def _wait_for(submission: Any) -> None:
