@@ -20,6 +20,7 @@ from quiree.runtime.checks import check_dtype, check_positive, check_shape
 from quiree.runtime.dtypes import FLOATS, FP8, I8, SHORT_NAMES, HostArray, is_float, parse_dtype
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import Limits, count_within, not_negative, paged_sequences
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import QuantizedKV
 
@@ -429,14 +430,14 @@ def _paged_example(
 
     All of it is used, unless `lengths` gives each q_len/kv_len, as in "5/40+1/17".
     """
-    pages_per_seq = -(-check_positive("context", context) // check_positive("page_size", page_size))
+    pages_per_seq = ceil_div(check_positive("context", context), check_positive("page_size", page_size))
     full = [(min(share, context), context) for share in even_shares(tokens, sequences)]
     pairs = full if lengths is None else _parse_lengths(lengths)
     if len(pairs) > sequences or not all(0 <= q_len <= kv_len <= context for q_len, kv_len in pairs):
         raise ArgumentError(
             f"lengths is {lengths!r}; expected up to {sequences} with q_len <= kv_len <= {context}"
         )
-    needed = sum(-(-kv_len // page_size) for _, kv_len in pairs)
+    needed = sum(ceil_div(kv_len, page_size) for _, kv_len in pairs)
     pages = needed + 1 if pages is None else check_positive("pages", pages)
 
     q = draw.uniform((tokens, heads, head_dim), dtype)

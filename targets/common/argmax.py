@@ -6,6 +6,7 @@ import jax
 
 from quiree.ops.argmax import ARGMAX_ROWS
 from quiree.runtime.dtypes import F32, I32
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.common.rows import Fold, Row, Team, Teams, like, row_count
@@ -33,7 +34,7 @@ def _first_equal(team: Team, values: Row, width: int, wanted: b.Value) -> b.Valu
 def argmax_rows(site: Site, x: jax.Array) -> jax.Array:
     rows, n = row_count(x), x.shape[-1]
     width = n if n <= 2 * _CHUNK else _CHUNK
-    chunks = -(-n // width)
+    chunks = ceil_div(n, width)
 
     def chunk_start(chunk: b.Value) -> b.Value:
         """The last chunk overlaps the one before it, and so is whole too."""

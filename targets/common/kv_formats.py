@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from quiree.ops.kv_quantization import SMALLEST_SCALE
 from quiree.runtime.dtypes import F32, FP8, I32, DType
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.quantized import KV_FORMATS, QuantizedKV
 from quiree.targets import builder as b
 from quiree.targets.common.rows import Fold, Row, Span, Team, Teams
@@ -49,7 +50,7 @@ class KvRows:
     @property
     def groups(self) -> int:
         """The scales of one row."""
-        return -(-self.dim // (self.group_size or self.dim))
+        return ceil_div(self.dim, self.group_size or self.dim)
 
     def codes(
         self, row: b.Index, column: b.Index, lanes: int = 1, *, count: b.Index | None = None

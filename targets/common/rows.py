@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 import jax
 
 from quiree.runtime.dtypes import F32, I32, DType
+from quiree.runtime.integers import ceil_div, next_power_of_two
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.cpu import CpuVariant
@@ -34,14 +35,6 @@ _MAX_WORKGROUPS = 65535
 _PLENTY_WORKGROUPS = 8192
 # The most partial results that a thread reads from shared memory between two barriers.
 _FAN_IN = 16
-
-
-def _ceil_div(top: int, bottom: int) -> int:
-    return -(-top // bottom)
-
-
-def _power_of_two_from(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 class Span(NamedTuple):
@@ -240,9 +233,9 @@ class Teams:
     @property
     def grid(self) -> b.Cores | b.Blocks:
         if self._on_cpu:
-            worthwhile = _ceil_div(self.rows * self._row_bytes, _CORE_BYTES)
+            worthwhile = ceil_div(self.rows * self._row_bytes, _CORE_BYTES)
             return b.Cores(min(self.runs or self.rows * self._pieces, worthwhile))
-        needed = _ceil_div((self.longest_run or self.rows) * self._size, _THREADS)
+        needed = ceil_div((self.longest_run or self.rows) * self._size, _THREADS)
         # A workgroup goes round again for the rows that the grid does not reach.
         across = min(needed, max(_PLENTY_WORKGROUPS // self.runs, 4)) if self.runs else needed
         return b.Blocks(tuple(min(count, _MAX_WORKGROUPS) for count in (across, self.runs or 1)), _THREADS)
@@ -266,8 +259,8 @@ class Teams:
 
     def _each_core(self, rows: b.Index) -> Iterator[Team]:
         lanes = _VECTORS_A_SPAN * cast(CpuVariant, self.site.variant).lanes
-        lanes, pieces = min(lanes, _power_of_two_from(self.width), self.most_lanes or lanes), self._pieces
-        length = _ceil_div(self.width, pieces * lanes) * lanes
+        lanes, pieces = min(lanes, next_power_of_two(self.width), self.most_lanes or lanes), self._pieces
+        length = ceil_div(self.width, pieces * lanes) * lanes
         for item in (b.loop if self.runs else self._share)(rows * pieces):
             first = item % pieces * length
             yield _Core(item // pieces, self, lanes, (first, first + length) if pieces > 1 else None)
@@ -289,7 +282,7 @@ class Teams:
 
     @property
     def _pieces(self) -> int:
-        return 1 if self.folds or self.runs else _ceil_div(self._row_bytes, _CORE_BYTES)
+        return 1 if self.folds or self.runs else ceil_div(self._row_bytes, _CORE_BYTES)
 
     @property
     def _lanes(self) -> int:
@@ -299,7 +292,7 @@ class Teams:
     def _size(self) -> int:
         """A GPU team's threads. To fold, they share a workgroup, and each has two accesses in flight."""
         accesses = self.width // self._lanes
-        return min(_power_of_two_from(_ceil_div(accesses, 2)), _THREADS) if self.folds else accesses
+        return min(next_power_of_two(ceil_div(accesses, 2)), _THREADS) if self.folds else accesses
 
 
 def row_count(array: Any) -> int:

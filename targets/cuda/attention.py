@@ -7,6 +7,7 @@ import msgspec
 
 from quiree.ops.attention import FLASH_ATTENTION, RAGGED_PAGED_ATTENTION
 from quiree.runtime.dtypes import BF16, F16, FP8, I8, SHORT_NAMES
+from quiree.runtime.integers import ceil_div, next_power_of_two
 from quiree.runtime.quantized import QuantizedKV
 from quiree.targets.common.attention_batch import Batch, Contiguous, Paged
 from quiree.targets.common.kv_formats import kv_arrays
@@ -52,7 +53,7 @@ def _checked(site: Site, batch: Batch, stored: Any, converts: bool = False) -> C
 
 
 def _tile(variant: CudaVariant, batch: Batch, format: str) -> Tile:
-    width = 1 << (batch.dim - 1).bit_length()
+    width = next_power_of_two(batch.dim)
     # Before Hopper, the warps of a tile that is wider than it is tall exchange their scores.
     tall = batch.tokens * batch.heads >= 128 * variant.multiprocessors or (
         width == 128 and not variant.is_hopper
@@ -98,7 +99,7 @@ def flash_attention(site: Site, q: Any, k: Any, v: Any, pos_offset: Any, kv_len:
     batch = Contiguous(q, k, v, pos_offset, kv_len, **options)
     variant, tokens = _checked(site, batch, k), q.shape[2]
     tile = _tile(variant, batch, SHORT_NAMES[k.dtype])
-    grid = batch.room * -(-tokens * batch.group // tile.rows) * batch.kv_heads, 1, 1
+    grid = batch.room * ceil_div(tokens * batch.group, tile.rows) * batch.kv_heads, 1, 1
     lengths = Lengths(pos_offset=pos_offset.reshape(1), kv_len=kv_len.reshape(1))
     arguments = q, Cache(k, v), lengths, None, batch.result
     constants = _constants(variant, batch, tile, tokens, causal=options["causal"])

@@ -10,6 +10,7 @@ import jax
 import msgspec
 
 from quiree.runtime.dtypes import F32, FP8, I8, I32, SHORT_NAMES, DType
+from quiree.runtime.integers import ceil_div, next_power_of_two
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
 from quiree.targets.cuda import launch
@@ -99,10 +100,10 @@ class Product:
 
     def row_tiles(self, tokens: int) -> int:
         """Each expert may leave one partly filled."""
-        return -(-self.rows // tokens) if self.experts is None else self.rows // tokens + self.matrices
+        return ceil_div(self.rows, tokens) if self.experts is None else self.rows // tokens + self.matrices
 
     def blocks(self, columns: int) -> list[int]:
-        return [-(-width * self.sides // columns) for width in self.widths]
+        return [ceil_div(width * self.sides, columns) for width in self.widths]
 
     def programs(self, tokens: int, columns: int) -> int:
         return self.row_tiles(tokens) * sum(self.blocks(columns))
@@ -119,7 +120,7 @@ def _default_tile(variant: CudaVariant, product: Product) -> Tile:
     """The largest that the rows fill and that leaves few multiprocessors idle."""
     # Routing is uneven, and an expert whose rows take a second tile is read twice.
     rows = product.rows if product.experts is None else 3 * product.rows // (2 * product.matrices)
-    tokens = min(max(1 << (rows - 1).bit_length(), 16), 128)
+    tokens = min(max(next_power_of_two(rows), 16), 128)
     bits, _, stored = storage_of(product.weights[0])
     if product.k * min(product.x.dtype.itemsize, stored.itemsize) % 16:
         # Rows that are not aligned are read in small pieces, each with a register for its address.
@@ -193,10 +194,10 @@ def multiply(site: Site, product: Product, blocks: Sequence[int] | None = None) 
     if len(set(map(storage_of, product.weights))) > 1:
         raise SlowerError("tensor cores take a gate and an up that are stored alike")
     tile = _tile(variant, product, blocks)
-    splits = min(tile.splits, -(-product.k // tile.depth))
+    splits = min(tile.splits, ceil_div(product.k, tile.depth))
     *first_blocks, column_blocks = itertools.accumulate(product.blocks(tile.columns), initial=0)
-    bands = -(-product.row_tiles(tile.tokens) // _BAND)
-    band = -(-product.row_tiles(tile.tokens) // bands)
+    bands = ceil_div(product.row_tiles(tile.tokens), _BAND)
+    band = ceil_div(product.row_tiles(tile.tokens), bands)
     result_rows = product.results[0].size // product.widths[0]
     has_parts = splits > 1 or product.epilogue.routes is not None
     bits, group_size, stored = storage_of(product.weights[0])
@@ -241,5 +242,5 @@ def multiply(site: Site, product: Product, blocks: Sequence[int] | None = None) 
     if not has_parts:
         return results
     constants = constants._replace(tokens=_ROWS_SUMMED_AT_ONCE)
-    grid = -(-result_rows // constants.tokens), column_blocks, 1
+    grid = ceil_div(result_rows, constants.tokens), column_blocks, 1
     return launch.run(variant, Launch("matmul.sum_parts", grid, (site.live, *results, *finishing), constants))

@@ -7,6 +7,7 @@ import msgspec
 
 from quiree.ops.attention import FLASH_ATTENTION, RAGGED_PAGED_ATTENTION
 from quiree.runtime.dtypes import F32
+from quiree.runtime.integers import ceil_div
 from quiree.targets import builder as b
 from quiree.targets.common.attention_batch import Batch, Contiguous, Paged
 from quiree.targets.common.attention_plan import Dealer, Plan
@@ -79,7 +80,7 @@ def attend(batch: Batch, variant: Variant) -> Any:
         )
     token_size = batch.heads * batch.dim
     # A workgroup merges four columns a thread.
-    sweeps = -(-token_size // (4 * THREADS))
+    sweeps = ceil_div(token_size, 4 * THREADS)
 
     def body(partials: b.Buffer | None, result: b.Buffer) -> None:
         dealer = Dealer()

@@ -8,6 +8,7 @@ import functools
 from dataclasses import dataclass
 
 from quiree.runtime.dtypes import F32, I32
+from quiree.runtime.integers import round_up
 from quiree.targets import builder as b
 from quiree.targets.common.attention_batch import Batch, Sequence
 from quiree.targets.common.attention_plan import Dealer, Plan, Squads
@@ -43,7 +44,7 @@ class Shape:
 
     @property
     def threads(self) -> int:
-        return -(-self.crews * self.pieces // 32) * 32
+        return round_up(self.crews * self.pieces, 32)
 
 
 class Splits:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from quiree.runtime.dtypes import F32, I32
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.simt.matrices import Run
@@ -37,7 +38,7 @@ def _sorted(site: Site, choice: Choice, granule: int) -> jax.Array:
     its place by counting, without the others.
     """
     products = choice.indices.size
-    slots, share = (products // granule + choice.matrices) * granule, -(-products // THREADS)
+    slots, share = (products // granule + choice.matrices) * granule, ceil_div(products, THREADS)
 
     def workgroup(matrix: b.Value, live: b.Buffer | None, indices: b.Buffer, order: b.Buffer) -> None:
         thread, counts = b.thread(), b.scratch(2 * THREADS, I32, lanes=2)

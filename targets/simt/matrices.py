@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from quiree.runtime.dtypes import BF16, F32, I8, I32, SHORT_NAMES, U8, U32, DType
+from quiree.runtime.integers import ceil_div, round_up
 from quiree.runtime.quantized import AffineWeight
 from quiree.targets import builder as b
 from quiree.targets.builder.emit import current
@@ -77,7 +78,7 @@ class Matrix(Protocol):
 
 def read_padded(read: Reader, row: b.Index, first: b.Value, count: int, k: int, depth: int) -> Run:
     """A run of one row, which is padded with zeros from `k` columns to a multiple of `depth`."""
-    if -(-k // count) * count % depth == 0:
+    if round_up(k, count) % depth == 0:
         return read(row, 1, first, count)
     values = read(row, 1, b.minimum(first, (k - 1) // count * count), count)
     return Run([b.where(first < k, values[column], 0) for column in range(count)])
@@ -191,7 +192,7 @@ class Int8Words:
 
     @property
     def k(self) -> int:
-        return -(-int(self.array.shape[-1]) // 4)
+        return ceil_div(self.array.shape[-1], 4)
 
     def reader(self, *buffers: b.Buffer) -> Reader:
         (buffer,), codes = buffers, self.array.shape[-1]

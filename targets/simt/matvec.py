@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from quiree.runtime.integers import ceil_div, round_up
 from quiree.targets import builder as b
 from quiree.targets.simt.product import Operands, Product
 from quiree.targets.simt.workgroups import MULTIPROCESSORS, THREADS, Job, each_item
@@ -35,12 +36,12 @@ class Teams(msgspec.Struct, frozen=True):
 
 
 def _default_teams(product: Product, runs: int) -> Teams:
-    tokens = 1 if product.choice.varies else -(-product.rows // -(-product.rows // _MAX_TOKENS))
+    tokens = 1 if product.choice.varies else ceil_div(product.rows, ceil_div(product.rows, _MAX_TOKENS))
     size = min(runs, THREADS)
     columns = min(_MAX_WEIGHT_ROWS, _MAX_SUMS // tokens) // len(product.weights)
 
     def threads() -> int:
-        return -(-product.rows // tokens) * -(-product.n // columns) * size
+        return ceil_div(product.rows, tokens) * ceil_div(product.n, columns) * size
 
     while columns > 2 and threads() < _WANTED_THREADS:
         columns //= 2
@@ -53,7 +54,7 @@ def _fitted(teams: Teams, product: Product) -> Teams:
     size = min(max(teams.size, 1), THREADS)
     tokens = 1 if product.choice.varies else min(max(teams.tokens, 1), product.rows, _MAX_TOKENS)
     columns = min(max(teams.columns, 1), product.n, 2 * _MAX_SUMS // (tokens * len(product.weights)))
-    return Teams(size if size <= _NARROW_TEAM else -(-size // _FOLDED) * _FOLDED, tokens, columns)
+    return Teams(size if size <= _NARROW_TEAM else round_up(size, _FOLDED), tokens, columns)
 
 
 def _window(first: b.Value, count: int, total: int) -> b.Value:
@@ -63,7 +64,7 @@ def _window(first: b.Value, count: int, total: int) -> b.Value:
 
 def matvec(site: Site, product: Product) -> Job:
     run, choice, dtype = product.run, product.choice, product.x.dtype
-    runs = -(-product.x.k // run)
+    runs = ceil_div(product.x.k, run)
     default = _default_teams(product, runs * choice.parts)
     plan = _fitted(tuned(site.variant, "matvec", default, **product.facts), product)
     teams = THREADS // plan.size

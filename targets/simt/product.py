@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.simt.matrices import Matrix, Reader
@@ -118,7 +119,7 @@ class Product:
     ) -> Job:
         """Will run `body(operands, first_row, first_column)` on each live `block` of the result."""
         (rows, columns), choice = block, self.choice
-        row_blocks = -(-self.rows // rows)
+        row_blocks = ceil_div(self.rows, rows)
         groups = [
             self.x.arrays,
             self.prologue.arrays,
@@ -151,5 +152,5 @@ class Product:
                 body(Operands(read_x, readers, matrix_start, store, live_rows, own), first_row, first_column)
 
         inputs = [site.live, choice.indices, *(array for group in groups for array in group)]
-        count = row_blocks * -(-self.n // columns)
+        count = row_blocks * ceil_div(self.n, columns)
         return Job(name, count, threads, workgroup, inputs, self.result, subgroup_size)

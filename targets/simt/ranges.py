@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from quiree.runtime.dtypes import F32, I32
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.simt.matrices import Matrix
@@ -65,4 +66,4 @@ def _job(site: Site, matrix: Matrix, rows: int, choice: Choice) -> Job:
             shifts[row] = b.minimum(_BIAS + _TOP - (largest >> _MANTISSA_BITS), _LARGEST_SHIFT)
 
     inputs = [site.live, choice.indices, *matrix.arrays]
-    return Job("row_ranges", -(-rows // teams), THREADS, workgroup, inputs, Tensor.of([rows], I32))
+    return Job("row_ranges", ceil_div(rows, teams), THREADS, workgroup, inputs, Tensor.of([rows], I32))

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from quiree.runtime.dtypes import DType
+from quiree.runtime.integers import ceil_div
 from quiree.targets import builder as b
 from quiree.targets.simt.matrices import Reader, multiply_add, read_padded
 from quiree.targets.simt.product import Operands, Product
@@ -52,7 +53,7 @@ _Tile = TypeVar("_Tile", bound=_Sized)
 def largest_filled(tiles: Sequence[_Tile], product: Product) -> _Tile:
     """The first that the rows fill and that leaves no multiprocessor idle, or else the last."""
     for tile in tiles:
-        count = -(-product.rows // tile.tokens) * -(-product.n * len(product.weights) // tile.columns)
+        count = ceil_div(product.rows, tile.tokens) * ceil_div(product.n * len(product.weights), tile.columns)
         if count >= MULTIPROCESSORS and product.rows > tile.tokens // 2:
             break
     return tile

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.variant import Site
@@ -34,8 +35,8 @@ class Job:
 def launch_jobs(site: Site, jobs: Sequence[Job]) -> list[jax.Array]:
     """One dispatch for jobs with as many threads. It may have more workgroups than one axis holds."""
     count, inputs = sum(job.count for job in jobs), [array for job in jobs for array in job.inputs]
-    layers = -(-count // _AXIS_LIMIT)
-    across = -(-count // layers)
+    layers = ceil_div(count, _AXIS_LIMIT)
+    across = ceil_div(count, layers)
 
     def numbered(*buffers: b.Buffer | None) -> None:
         number = b.workgroup(1) * across + b.workgroup(0) if layers > 1 else b.workgroup(0)
@@ -66,7 +67,7 @@ def launch_items(
         with b.when(item < site.live_rows(live, rows) * per_row):
             body(item // per_row, item % per_row, *buffers)
 
-    count = -(-rows * per_row // THREADS)
+    count = ceil_div(rows * per_row, THREADS)
     return launch_jobs(site, [Job(name, count, THREADS, workgroup, [site.live, *inputs], output)])[0]
 
 

@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from quiree.ops.affine import AFFINE_LINEAR, round_to_int8
 from quiree.runtime.dtypes import F32, I32, U32
+from quiree.runtime.integers import ceil_div, round_up
 from quiree.runtime.quantized import AffineWeight
 from quiree.targets.tpu import chips
 from quiree.targets.tpu.chips import LANES
@@ -33,7 +34,7 @@ def affine_linear(
     chosen = jnp.clip(matrix_index, 0, weight.matrices - 1)[None]
     attempt = functools.partial(_in_blocks, site, _planes(rows, weight.bits), bank, chosen)
     sizes = [
-        (height, min(width, chips.round_up(weight.n, LANES)))
+        (height, min(width, round_up(weight.n, LANES)))
         for height in chips.row_blocks(len(rows), F32, most=256)
         for width in (512, LANES)
     ]
@@ -43,7 +44,7 @@ def affine_linear(
 def _planes(x: jax.Array, bits: int) -> jax.Array:
     """[planes, tokens, words], with zeros where a word has no such code. 32 codes fill `bits` words."""
     word = np.arange(bits)
-    code = -(-32 * word // bits) + np.arange(pl.cdiv(32, bits))[:, None]
+    code = np.array([ceil_div(32 * at, bits) for at in range(bits)]) + np.arange(pl.cdiv(32, bits))[:, None]
     runs = pad_columns(x.reshape(len(x), -1, 32), 33)
     picked = runs[:, :, np.where(code * bits // 32 == word, code, 32)]
     return picked.transpose(2, 0, 1, 3).reshape(len(code), len(x), -1)

@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from quiree.ops.attention import RAGGED_PAGED_ATTENTION
 from quiree.ops.norms import round_to
 from quiree.runtime.dtypes import F16, F32, I32
+from quiree.runtime.integers import next_power_of_two
 from quiree.targets.tpu import chips
 from quiree.targets.tpu.kv_formats import decode_block, evens_first, interleaved
 from quiree.targets.tpu.launch import Window, contract, iota, launch
@@ -45,7 +46,7 @@ def ragged_paged_attention(
     grouped = (evens_first(q) if is_int4 else q).reshape(tokens, kv_heads, -1, dim).swapaxes(0, 1)
     attempt = functools.partial(_in_blocks, site, grouped, kv_pages, indices, **options)
     # A run of one query costs a whole block, so it is only as high as the MXU needs.
-    most = max(chips.LANES >> (heads // kv_heads - 1).bit_length(), 8)
+    most = max(chips.LANES // next_power_of_two(heads // kv_heads), 8)
     result = chips.first_that_fits(attempt, chips.row_blocks(tokens, F32, most))
     result = result.reshape(grouped.shape).swapaxes(0, 1).reshape(q.shape)
     return (interleaved(result) if is_int4 else result).astype(q.dtype)

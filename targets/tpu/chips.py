@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
+from quiree.runtime.integers import next_power_of_two, round_up
 from quiree.targets.tpu import TpuVariant
 from quiree.targets.variant import DeclinedError, Site
 
@@ -30,10 +31,6 @@ def chip(site: Site) -> Any:
 def vmem_budget(site: Site) -> int:
     """The last quarter is left for the registers that Mosaic spills."""
     return int(chip(site).vmem_capacity_bytes) * 3 // 4
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def packing(dtype: Any) -> int:
@@ -65,7 +62,7 @@ def check_block(block: Sequence[int], shape: Sequence[int], dtype: Any) -> None:
 def check_dma(shape: Sequence[int], dtype: Any) -> None:
     """A DMA that a kernel starts itself moves whole tiles. In HBM, a short axis gets a shorter tile."""
     rows, columns = shape[-2:]
-    tile = min(tile_rows(dtype), max(packing(dtype), 1 << (rows - 1).bit_length())), LANES
+    tile = min(tile_rows(dtype), max(packing(dtype), next_power_of_two(rows))), LANES
     if rows % tile[0] or columns % LANES:
         raise DeclinedError(f"a DMA can't move {np.dtype(dtype)} {(rows, columns)}: its tiles are {tile}")
 

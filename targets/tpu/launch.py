@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from quiree.runtime.dtypes import F16, F32
+from quiree.runtime.integers import round_up
 from quiree.targets.tpu import chips
 from quiree.targets.variant import DeclinedError, Site
 
@@ -69,7 +70,7 @@ def launch(
     buffers = [item for item in scratch if getattr(item, "memory_space", None) == pltpu.VMEM]
     vmem = sum(window.checked_bytes() for window in (*inputs, *outputs))
     vmem += temporaries + sum(chips.vmem_bytes(buffer.shape, buffer.dtype) for buffer in buffers)
-    chips.check_memory(site, vmem, sum(4 * chips.round_up(vector.size, chips.LANES) for vector in scalars))
+    chips.check_memory(site, vmem, sum(4 * round_up(vector.size, chips.LANES) for vector in scalars))
     call = pl.pallas_call(
         body,
         [jax.ShapeDtypeStruct(window.array.shape, window.array.dtype) for window in outputs],

@@ -13,6 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from quiree.ops.w8a8 import QUANTIZED_MATMUL
 from quiree.runtime.dtypes import BF16, F32, I8, I32
 from quiree.runtime.errors import CompileError
+from quiree.runtime.integers import round_up
 from quiree.targets.tpu import chips
 from quiree.targets.tpu.chips import LANES
 from quiree.targets.tpu.kv_formats import QUANTIZER_COPIES, quantize_block
@@ -50,10 +51,10 @@ def quantized_matmul(
 
 def _default_blocks(m: int, n: int, k: int) -> list[tuple[int, ...]]:
     """The depth divides K where it can, as padding copies the weight."""
-    padded = chips.round_up(k, LANES)
+    padded = round_up(k, LANES)
     depth = max(size for size in range(LANES, 4096 + 1, LANES) if padded % size == 0)
     return [
-        (rows, min(max(2 * rows, LANES) if shrunk else 1024, chips.round_up(n, LANES)), depth)
+        (rows, min(max(2 * rows, LANES) if shrunk else 1024, round_up(n, LANES)), depth)
         for rows in chips.row_blocks(m, I8)
         for shrunk in (False, True)
     ]
