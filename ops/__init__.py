@@ -5,7 +5,8 @@ from quiree.runtime.errors import needs_extra
 with needs_extra("compile", "quiree.ops"):
     from quiree.ops.affine import affine_linear
     from quiree.ops.argmax import argmax_rows
-    from quiree.ops.attention import flash_attention, ragged_paged_attention
+    from quiree.ops.attention_contiguous import flash_attention
+    from quiree.ops.attention_paged import ragged_paged_attention
     from quiree.ops.dense import linear
     from quiree.ops.elementwise import residual_add, silu_mul
     from quiree.ops.embedding import embedding_lookup

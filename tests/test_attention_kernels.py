@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import harness
 from quiree.compiler import entries
-from quiree.ops.attention import FLASH_ATTENTION as FLASH
-from quiree.ops.attention import RAGGED_PAGED_ATTENTION as PAGED
+from quiree.ops.attention_contiguous import FLASH_ATTENTION as FLASH
+from quiree.ops.attention_paged import RAGGED_PAGED_ATTENTION as PAGED
 from quiree.ops.draw import Draw
 from quiree.runtime.compare import Answer, compare
 from quiree.runtime.dtypes import I32

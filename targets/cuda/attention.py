@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import msgspec
 
-from quiree.ops.attention import FLASH_ATTENTION, RAGGED_PAGED_ATTENTION
+from quiree.ops.attention_contiguous import FLASH_ATTENTION
+from quiree.ops.attention_paged import RAGGED_PAGED_ATTENTION
 from quiree.runtime.dtypes import BF16, F16, FP8, I8, SHORT_NAMES
 from quiree.runtime.integers import ceil_div, next_power_of_two
 from quiree.runtime.quantized import QuantizedKV

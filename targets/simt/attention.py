@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from quiree.ops.attention import FLASH_ATTENTION, RAGGED_PAGED_ATTENTION
+from quiree.ops.attention_contiguous import FLASH_ATTENTION
+from quiree.ops.attention_paged import RAGGED_PAGED_ATTENTION
 from quiree.runtime.dtypes import F32
 from quiree.runtime.integers import ceil_div
 from quiree.targets import builder as b

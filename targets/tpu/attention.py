@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from quiree.ops.attention import RAGGED_PAGED_ATTENTION
+from quiree.ops.attention_paged import RAGGED_PAGED_ATTENTION
 from quiree.ops.norms import round_to
 from quiree.runtime.dtypes import F16, F32, I32
 from quiree.runtime.integers import next_power_of_two
