@@ -58,15 +58,14 @@ def flash_attention(
         if not isinstance(causal, bool):
             raise ArgumentError(f"causal is {causal!r}; expected True or False")
         scale = dim**-0.5 if scale is None else real_option("scale", scale)
-        window = None if sliding_window == 0 else window_option(sliding_window, capacity)
+        is_off = isinstance(sliding_window, int | np.integer) and sliding_window == 0
+        window = None if is_off else window_option(sliding_window, capacity)
         axes = Axis("sequences", batch), Axis("KV heads", kv_heads), Axis("token axis")
         spec = check_spec(mesh, "kv_pspec", kv_pspec, *axes, Axis("values of a head"))
     on_one = functools.partial(
         FLASH_ATTENTION, causal=causal, scale=scale, sliding_window=window if causal else None
     )
-    result: jax.Array = on_shards(
-        attention, mesh, (q, k, v, pos_offset, kv_len), [spec] * 3 + [None] * 2, spec
-    )
+    result: jax.Array = on_shards(on_one, mesh, (q, k, v, pos_offset, kv_len), [spec] * 3 + [None] * 2, spec)
     return result
 
 
