@@ -7,9 +7,10 @@ from typing import Any
 import jax
 from iree.compiler import ir
 
-from quiree.compiler.stablehlo import Editor, Use, is_dispatch, producer, replace
+from quiree.compiler.stablehlo import Editor, Use, is_dispatch, producer, replace, spec_of
 from quiree.runtime import trees
 from quiree.runtime.arrays import PackedWeight
+from quiree.runtime.limits import check_size
 from quiree.runtime.manifest import Choice, Signature
 from quiree.runtime.trees import Record, Tensor
 from quiree.targets.builder.launch import TooManyBindingsError
@@ -84,6 +85,9 @@ class Selection:
 
     def _replace(self, operation: Any) -> None:
         use = Use.of(operation)
+        if use:  # The function may have made them, so that no check of its arguments saw them.
+            for spec in map(spec_of, (*use.values, *operation.results)):
+                check_size(f"an array of {use.op.name}", Tensor.of(spec.shape, spec.dtype))
         in_rows = (
             use is not None and bool(use.op.rows) and self._token_rows.issuperset(use.leaves_of(use.op.rows))
         )

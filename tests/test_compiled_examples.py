@@ -3,13 +3,17 @@
 The CPU and Vulkan each take half of the programs, unless QUIREE_TEST_FULL is set.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import harness
 import quiree
+from quiree import ops
 from quiree.ops.op import OPS
 from quiree.runtime import trees
+from quiree.runtime.dtypes import F16
 from requirements import FULL
 from spec_examples import EXAMPLES, TOO_LARGE
 
@@ -61,3 +65,20 @@ def test_example(entries, name):
 def test_a_cache_past_32_bit_addresses_is_refused(example):
     with pytest.raises(quiree.ArgumentError, match=r"under 2\*\*31 elements"):
         quiree.compile(example.function, *example.arguments)
+
+
+@pytest.mark.parametrize("example", TOO_LARGE, ids=lambda example: example.id)
+def test_so_is_one_that_the_function_makes(example):
+    def function():
+        arrays = (jnp.zeros(array.shape, array.dtype) for array in example.arguments)
+        return example.function(*arrays)[0]
+
+    with pytest.raises(quiree.ArgumentError, match=rf"an array of {example.op} is .*under 2\*\*31 elements"):
+        harness.load([harness.traced("function", function)], "cpu")
+
+
+def test_so_is_a_result_that_the_function_keeps_to_itself():
+    x, head = (jax.ShapeDtypeStruct((rows, 64), F16) for rows in (32768, 128256))
+    program = harness.traced("greedy", lambda x, head: ops.argmax_rows(ops.linear(x, head)), x, head)
+    with pytest.raises(quiree.ArgumentError, match=r"an array of linear is f16\[32768,128256\]"):
+        harness.load([program], "cpu")
