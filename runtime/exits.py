@@ -29,7 +29,8 @@ def leave() -> None:
 def _wait_for_calls() -> None:
     global _exiting_thread
     _exiting_thread = threading.get_ident()
-    while _in_flight:
+    # This thread is in no call, though Ctrl-C may have parted an `enter` from its `leave`.
+    while set(_in_flight) - {_exiting_thread}:
         time.sleep(0.001)
 
 
