@@ -74,15 +74,21 @@ def stock(target):
     return dataclasses.replace(variant, flags=tuple(f for f in variant.flags if "memoization" not in f))
 
 
+def assert_all_wrong(cases, target):
+    """Status 1 is a mistake in the child's own code, which shows no fault of IREE's."""
+    found = problems(cases, stock(target))
+    assert {name for name, problem in found.items() if "status 1:" not in problem} == set(cases), found
+
+
 def test_wrong_answers_on_the_cpu():
-    assert set(problems(WRONG_ON_CPU, stock("cpu"))) == set(WRONG_ON_CPU)
+    assert_all_wrong(WRONG_ON_CPU, "cpu")
 
 
 def test_wrong_answers_on_lavapipe():
     require_device("vulkan")
     if not open_device("vulkan").is_software:
         pytest.skip("these faults depend on the driver, and this one is not lavapipe")
-    assert set(problems(WRONG_ON_LAVAPIPE, stock("vulkan"))) == set(WRONG_ON_LAVAPIPE)
+    assert_all_wrong(WRONG_ON_LAVAPIPE, "vulkan")
 
 
 @pytest.mark.parametrize("name", UNCOMPILED)

@@ -26,6 +26,13 @@ from user_code import Case, build, problems, traced
 from user_functions import corpus
 
 TARGETS = ["cpu", "vulkan", "cuda"]
+# The commonest ways to meet IREE's silent faults. Every target runs these.
+ALWAYS = {
+    "indices": ["gather_modes", "scatter_set"],
+    "memory": ["kept_set", "kept_slice", "kept_pages", "donated_set", "donors_swapped"],
+    "numbers": ["fp8_from_bf16", "halves_round_trip"],
+    "around_ops": ["stray_indices"],
+}
 
 
 @functools.cache
@@ -51,9 +58,10 @@ def variant_of(target):
     return resolve(target)[-1]
 
 
-@pytest.mark.parametrize("group", ["indices", "memory", "numbers", "around_ops"])
+@pytest.mark.parametrize("group", ALWAYS)
 def test_edges(target, group):
-    assert problems(share(edges(group), target, 2), variant_of(target)) == {}
+    cases = share(edges(group), target, 2) | {name: edges(group)[name] for name in ALWAYS[group]}
+    assert problems(cases, variant_of(target)) == {}
 
 
 def test_what_engine_authors_write(target):

@@ -18,6 +18,7 @@ from quiree.runtime.bundle import IREE_VERSION
 from quiree.runtime.compare import Answer, compare
 from quiree.runtime.devices import open_device
 from quiree.runtime.dtypes import BF16, F16, F32, is_float
+from quiree.runtime.errors import TargetError
 from quiree.runtime.manifest import FORMAT, Entry, Manifest
 from quiree.runtime.module import Module
 
@@ -87,21 +88,31 @@ def problems(cases, variant):
     found = {}
     while jobs:
         child = subprocess.run(
-            [sys.executable, __file__], input=pickle.dumps((manifest, vmfb, jobs)), capture_output=True
+            [sys.executable, __file__],
+            input=pickle.dumps((manifest, vmfb, jobs)),
+            capture_output=True,
+            timeout=900,
         )
+        ending = f"ended with status {child.returncode}: {child.stderr.decode()[-300:]}"
         for line in child.stdout.decode().splitlines():
             name, _, found[name] = line.partition(" ")
             del jobs[name]
         if jobs:
             name = next(iter(jobs))
-            found[name] = f"ended with status {child.returncode}: {child.stderr.decode()[-300:]}"
+            found[name] = ending
             del jobs[name]
+        elif child.returncode:
+            found["the exit"] = ending
     return {name: problem for name, problem in found.items() if problem}
 
 
 def _check(module, name, call, donate, answers):
     resident = module.put(list(call))
-    results = list(map(np.asarray, trees.leaves(module[name](*resident))))
+    try:
+        results = list(map(np.asarray, trees.leaves(module[name](*resident))))
+    except TargetError as error:
+        yield str(error)
+        return
     for at, (answer, result) in enumerate(zip(answers, results, strict=True)):
         verdict = compare(answer, result)
         if verdict.problem and (result.size or answer.values.size):

@@ -178,9 +178,10 @@ def memory():
         "chosen": lambda x, i, rows: lax.cond(i[0] > 0, lambda: x.at[i].set(rows), lambda: x),
     }
     cases = {}
-    for name, function in functions.items():
-        cases[f"kept_{name}"] = exact(function, x, i, rows)
-        cases[f"donated_{name}"] = exact(function, x, i, rows, donate=[0])
+    # One kind after the other, so that a target that takes every second case gets both.
+    for kind, donate in (("kept", []), ("donated", [0])):
+        for name, function in functions.items():
+            cases[f"{kind}_{name}"] = exact(function, x, i, rows, donate=donate)
     for name in ("set", "slice", "reshaped", "looped", "itself", "moved"):
         cases[f"unsigned_{name}"] = exact(functions[name], x.astype(U8), i, rows.astype(U8))
     return cases | {
@@ -478,6 +479,16 @@ def around_ops():
         twice, updated, sliced = norm(x), norm(x + 1), norm(x + 2)
         return twice, twice, twice.ravel(), updated.at[1].set(0), updated, sliced[1:3], sliced, norm(sliced)
 
+    def stray_indices(i, x):
+        """The function computes them, so no guard on the host sees them."""
+        i, pages, one = -i, jnp.tile(x, (4, 1)).reshape(4, 2, 2, 64), jnp.ones(1, I32)
+        slices = jnp.stack([i[:1], 0 * one, 2 * one])
+        return (
+            ops.embedding_lookup(x, i),
+            ops.kv_cache_update(-pages[0], slices, pages.reshape(8, 2, 64), one, page_size=2),
+            ops.ragged_paged_attention(x[:1, None], pages, 6 * one, i[None], jnp.arange(2), one),
+        )
+
     functions = {
         "in_scan": (lambda x, ws: lax.scan(lambda h, w: (ops.linear(norm(h), w), norm(h)), x, ws), x, dense),
         "in_loop": (
@@ -530,4 +541,6 @@ def around_ops():
         "into_pad": (lambda x: jnp.pad(norm(x).ravel(), 1), x),
         "results_read_again": (results_read_again, x),
     }
-    return {name: Case(function, [arguments]) for name, (function, *arguments) in functions.items()}
+    cases = {name: Case(function, [arguments]) for name, (function, *arguments) in functions.items()}
+    strays = -np.array([[2, 0, 3], [-1, 4, 1], [8, 10**6, -HIGHEST], [10**6, HIGHEST, -9]], I32)
+    return cases | {"stray_indices": Case(stray_indices, [(i, x) for i in strays])}
