@@ -21,6 +21,7 @@ from quiree.compiler.tracing import Program
 from quiree.runtime.errors import ArgumentError, CompileError
 from quiree.runtime.manifest import Build, symbol_from
 from quiree.runtime.parity import Progress
+from quiree.targets import store
 from quiree.targets.cuda.variant import NO_TRITON
 from quiree.targets.tpu import TpuVariant
 from quiree.targets.tuning import Table
@@ -47,15 +48,16 @@ def build_all(
     progress: Progress | None = None,
 ) -> list[Built]:
     """Kernels are generated here, one variant after another, while IREE compiles the earlier ones."""
-    content = cache.key_of(
+    content = store.key_of(
         cache.source_version(),
+        cache.jax_settings(),
         *(
             part
             for name, p in programs.items()
             for part in (name, msgspec.json.encode(p.signature).decode(), _rows_text(p.tuning), *p.texts)
         ),
     )
-    keys = {v.name: cache.key_of(content, v.name, _rows_text(v.tuning), *v.tools, *v.flags) for v in variants}
+    keys = {v.name: store.key_of(content, v.name, _rows_text(v.tuning), *v.tools, *v.flags) for v in variants}
     done: dict[str, Built] = {}
     pending: list[tuple[Variant, Lowered, Future[bytes]]] = []
     running: dict[tuple[str, ...], Future[bytes]] = {}
@@ -64,7 +66,7 @@ def build_all(
         pool = ThreadPoolExecutor(os.cpu_count())
         stack.callback(pool.shutdown, cancel_futures=True)  # After a failure or Ctrl-C, start nothing more.
         for variant in variants:
-            cached = None if keep_ir else cache.get(keys[variant.name])
+            cached = None if keep_ir else store.get(keys[variant.name])
             if cached is not None:
                 done[variant.name] = msgspec.msgpack.decode(cached, type=Built)
                 continue
@@ -87,7 +89,7 @@ def build_all(
                 build = msgspec.structs.replace(built.build, choices=exports.choices, exports=exports.files)
                 built = Built(build, built.vmfb, exports.contents)
             done[variant.name] = built
-            cache.put(keys[variant.name], msgspec.msgpack.encode(done[variant.name]))
+            store.put(keys[variant.name], msgspec.msgpack.encode(done[variant.name]))
     choices = (
         choice for built in done.values() for chosen in built.build.choices.values() for choice in chosen
     )

@@ -1,12 +1,13 @@
-"""What the compiler's entries in the disk cache depend on."""
+"""What the compiler's entries in the disk cache depend on, beside the program and the variant."""
 
 import functools
-from importlib import metadata, resources
+from importlib import metadata
 from pathlib import Path
 
-from quiree.targets.store import get, key_of, put
+import jax
+import jaxlib
 
-__all__ = ["get", "iree_version", "key_of", "put", "source_version"]
+from quiree.targets.store import key_of
 
 
 @functools.cache
@@ -17,10 +18,21 @@ def iree_version() -> str:
 @functools.cache
 def source_version() -> str:
     """Changes with any kernel, pass or tuning table, also in a checkout that is being edited."""
-    folders = [
-        Path(str(resources.files(f"quiree.{name}"))) for name in ("compiler", "ops", "runtime", "targets")
-    ]
+    package = Path(__file__).parents[1]
     paths = sorted(
-        path for folder in folders for pattern in ("*.py", "*.json") for path in folder.rglob(pattern)
+        path
+        for folder in ("compiler", "ops", "runtime", "targets")
+        for pattern in ("*.py", "*.json")
+        for path in (package / folder).rglob(pattern)
     )
-    return key_of(iree_version(), *(path.read_text(encoding="utf-8") for path in paths))
+    sources = (path.read_text(encoding="utf-8") for path in paths)
+    return key_of(iree_version(), jax.__version__, jaxlib.__version__, *sources)
+
+
+def jax_settings() -> str:
+    """Kernels are traced under these too."""
+    return repr([jax.config.values[name] for name in ("jax_enable_x64", "jax_default_matmul_precision")])
+
+
+# After an upgrade, a process that still runs the old code must not write entries under the new version.
+source_version()

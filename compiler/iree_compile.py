@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from iree.compiler.tools import binaries
 from quiree.compiler import cache
 from quiree.runtime.errors import CompileError
 from quiree.runtime.outputs import scratch
+from quiree.targets import store
 
 _FLAGS = (
     "--iree-input-type=stablehlo",
@@ -44,10 +46,11 @@ class IreeFailedError(CompileError):
 
 def compile_mlir(text: str, flags: Sequence[str], stages: Path | None = None) -> bytes:
     """The VMFB. With `stages`, IREE leaves the IR of each of its phases in that folder."""
-    key = cache.key_of(cache.iree_version(), text, *_FLAGS, *flags)
-    vmfb = None if stages else cache.get(key)
+    key = store.key_of(cache.iree_version(), text, *_FLAGS, *flags)
+    vmfb = None if stages else store.get(key)
     if vmfb is None:
-        command = [binaries.find_tool("iree-compile"), "-", *_FLAGS, *flags]
+        # `find_tool` would prefer any other version that IREE_TOOL_PATH names.
+        command = [binaries._get_builtin_tool("iree-compile"), "-", *_FLAGS, *flags]
         if stages:
             command += [
                 f"--dump-compilation-phases-to={stages}",
@@ -57,7 +60,7 @@ def compile_mlir(text: str, flags: Sequence[str], stages: Path | None = None) ->
         if finished.returncode:
             raise _failure(command, text, finished)
         vmfb = finished.stdout
-        cache.put(key, vmfb)
+        store.put(key, vmfb)
     return vmfb
 
 
@@ -77,5 +80,10 @@ def _failure(
 ) -> IreeFailedError:
     printed = finished.stderr.decode(errors="replace")
     complaint = re.search(r"error: (.*)", printed, re.IGNORECASE)
-    cause = complaint[1][:200].rstrip(".: ") if complaint else f"it ended with status {finished.returncode}"
+    if complaint:
+        cause = complaint[1][:200].rstrip(".: ")
+    elif finished.returncode == -signal.SIGKILL:
+        cause = "it was killed, most likely for lack of memory"
+    else:
+        cause = f"it ended with status {finished.returncode}"
     return IreeFailedError(cause, f"$ {shlex.join(command)}\n\n{printed}\n// The input:\n{text}\n")

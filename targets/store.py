@@ -1,12 +1,18 @@
-"""The disk cache of compiled code. An entry carries its own checksum, so a damaged one is a miss."""
+"""The disk cache of compiled code. An entry is a gzip file, whose checksum makes a damaged one a miss."""
 
 import contextlib
 import hashlib
+import os
+import zlib
 from pathlib import Path
 
 from quiree.runtime import files
 
-MAX_BYTES = 2 << 30
+MAX_BYTES = 1 << 30
+
+_GZIP = 16 + zlib.MAX_WBITS
+# The folder may be one in which a user keeps other files.
+_ENTRY_NAMES = "[0-9a-f]" * 64
 
 
 def key_of(*parts: str) -> str:
@@ -17,22 +23,31 @@ def key_of(*parts: str) -> str:
 
 
 def get(key: str) -> bytes | None:
-    entry = files.recall(files.cache_folder("compiled") / key) or b""
-    return entry[32:] if hashlib.sha256(entry[32:]).digest() == entry[:32] else None
+    path = files.cache_folder("compiled") / key
+    try:
+        content = zlib.decompress(path.read_bytes(), _GZIP)
+    except (OSError, zlib.error):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return content
 
 
 def put(key: str, content: bytes) -> None:
-    folder = files.cache_folder("compiled")
-    files.remember(folder / key, hashlib.sha256(content).digest() + content)
-    if key.startswith("0"):  # Listing the folder on one write in 16 bounds it well enough.
+    folder, entry = files.cache_folder("compiled"), zlib.compress(content, level=1, wbits=_GZIP)
+    if len(entry) > MAX_BYTES:
+        return
+    files.remember(folder / key, entry)
+    # For small entries, listing the folder on one write in 16 bounds it well enough.
+    if key.startswith("0") or len(entry) > MAX_BYTES // 256:
         with contextlib.suppress(OSError):
             _trim(folder)
 
 
 def _trim(folder: Path) -> None:
-    """Drops the oldest entries. Other processes may be doing the same."""
+    """Drops the entries that have gone unused for longest. Other processes may be doing the same."""
     found = []
-    for path in folder.glob("*"):
+    for path in folder.glob(_ENTRY_NAMES):
         with contextlib.suppress(OSError):
             found.append((path.stat(), path))
     total = 0

@@ -178,8 +178,8 @@ def _use_cache(number):
     vmfb = compile_mlir(text, resolve("cpu")[0].flags)
     store.MAX_BYTES, source, hits = 5 << 16, random.Random(number), 0
     for _ in range(40):
-        key = source.choice(["0a", "0b", "c", "d", "e", "f", "g"])
-        content, found = key.encode() * (1 << 16 - len(key) // 2), store.get(key)
+        key = store.key_of(source.choice("abcdefg"))
+        content, found = random.Random(key).randbytes(1 << 16), store.get(key)
         assert found in (None, content)
         hits += found is not None
         if source.random() < 0.1:

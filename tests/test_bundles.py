@@ -14,12 +14,13 @@ import quiree
 from checkpoints import folder_bytes, reseal
 from commands import python, quiree_command
 from quiree import ops
-from quiree.compiler import cache, iree_compile
+from quiree.compiler import iree_compile
 from quiree.ops.draw import Draw
 from quiree.runtime import bundle as bundles
 from quiree.runtime import loading
 from quiree.runtime.devices import open_device
 from quiree.runtime.dtypes import BF16, F32
+from quiree.targets import store
 
 DRAW = Draw(5)
 X, NORM, WEIGHT = DRAW.uniform((3, 64), BF16), DRAW.uniform([64], BF16), DRAW.affine((24, 64), BF16, 4, 64)
@@ -113,13 +114,28 @@ def test_a_cache_hit_does_not_run_iree_and_a_damaged_entry_is_rebuilt(tmp_path, 
     assert runs_iree()
 
 
-def test_the_cache_drops_its_oldest_entries(tmp_path, monkeypatch):
+def test_the_cache_drops_only_its_own_least_used_entries(tmp_path, monkeypatch):
     monkeypatch.setenv("QUIREE_CACHE", str(tmp_path))
-    monkeypatch.setattr("quiree.targets.store.MAX_BYTES", 300)
-    for age, key in enumerate(("a", "b", "0")):
-        cache.put(key, bytes(100))
-        os.utime(tmp_path / "compiled" / key, (age, age))
-    assert [cache.get(key) is not None for key in ("a", "b", "0")] == [False, True, True]
+    monkeypatch.setattr(store, "MAX_BYTES", 2500)
+    folder, noise = tmp_path / "compiled", np.random.default_rng(0).bytes
+    used, unused, new, too_large = (letter * 64 for letter in "abcd")
+    store.put(used, noise(1000))
+    store.put(unused, noise(1000))
+    (folder / "mine.vmfb").write_bytes(bytes(3000))
+    for age, name in enumerate(("mine.vmfb", used, unused)):
+        os.utime(folder / name, (age, age))
+    store.get(used)
+    store.put(new, noise(1000))
+    store.put(too_large, noise(3000))
+    assert {path.name for path in folder.iterdir()} == {used, new, "mine.vmfb"}
+
+
+def test_another_iree_compiler_in_the_environment_is_not_used(tmp_path, monkeypatch):
+    (tmp_path / "iree-compile").write_text("#!/bin/sh\necho another version")
+    (tmp_path / "iree-compile").chmod(0o700)
+    monkeypatch.setenv("IREE_TOOL_PATH", str(tmp_path))
+    monkeypatch.setenv("QUIREE_CACHE", str(tmp_path))
+    assert np.asarray(quiree.jit(lambda x: x + 1)(np.float32(2))).item() == 3
 
 
 def test_a_cache_that_cant_be_written_costs_only_time(saved, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from quiree.compiler import cache, entries, stablehlo
+from quiree.compiler import entries, stablehlo
 from quiree.compiler.entries import Source
 from quiree.compiler.fusion import fuse
 from quiree.compiler.lowering import lower
@@ -16,6 +16,7 @@ from quiree.compiler.stablehlo import Use
 from quiree.compiler.tracing import Program, trace
 from quiree.runtime import trees
 from quiree.runtime.errors import ArgumentError
+from quiree.targets import store
 from quiree.targets.tuning import Question, Row, Table
 from quiree.targets.variant import Variant
 
@@ -35,7 +36,7 @@ def generate(program: Program, variant: Variant, table: Table) -> Generated:
     listening = dataclasses.replace(program, tuning=dataclasses.replace(table, asked=asked))
     lowered = lower({"workload": listening}, variant, lambda name, text: None)
     choices = (choice for chosen in lowered.choices.values() for choice in chosen)
-    return Generated(cache.key_of(lowered.text), asked, frozenset(c.note for c in choices if not c.kernels))
+    return Generated(store.key_of(lowered.text), asked, frozenset(c.note for c in choices if not c.kernels))
 
 
 def with_rows(workload: Source, name: str, rows: Sequence[Row]) -> Source:
