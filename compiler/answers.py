@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from quiree.compiler.stablehlo import usual_promotion
 from quiree.ops.draw import Draw
 from quiree.runtime import trees
 from quiree.runtime.arguments import scalar_array
@@ -39,11 +40,12 @@ def check_case(
     keep_values: bool = False,
 ) -> tuple[list[HostArray], list[Answer]]:
     """The leaves of some arguments, and the right results for them. They may keep the examples' values."""
-    jitted = jax.jit(function)
+    # JAX may remember `function` itself from before a value that it reads was changed.
+    jitted = jax.jit(lambda *arguments: function(*arguments))
 
     def run(leaves: Sequence[HostArray]) -> list[HostArray]:
         arguments = _fill(examples, leaves)
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.devices("cpu")[0]), usual_promotion():
             return [np.asarray(leaf) for leaf in trees.leaves(jitted(*arguments))]
 
     for unknown_range in _UNKNOWN_RANGES:
@@ -123,7 +125,8 @@ def _range(tensor: Tensor, example: HostArray | None, unknown: tuple[float, floa
     low, high = float(finite.min()), float(finite.max())
     # A constant example, such as ones, would check little. Two digits tell nothing of the data.
     low, high = sorted((low / 2, high)) if low == high else (low, high)
-    return float(f"{low:.2g}"), float(f"{high:.2g}")
+    largest = float(jax.numpy.finfo(dtype).max)
+    return max(float(f"{low:.2g}"), -largest), min(float(f"{high:.2g}"), largest)
 
 
 def _check_rows_are_independent(

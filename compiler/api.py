@@ -1,9 +1,14 @@
 """`quiree.compile` and `quiree.jit`."""
 
+import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import jax
+from jax.core import Tracer
 
 from quiree.compiler import entries
 from quiree.compiler.building import build_all
@@ -15,7 +20,7 @@ from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.bundle import IREE_VERSION
 from quiree.runtime.calls import EntryPoint
 from quiree.runtime.devices import Device
-from quiree.runtime.errors import about
+from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.files import PathLike
 from quiree.runtime.manifest import FORMAT, Entry, Manifest, symbol_from
 from quiree.runtime.module import Module
@@ -67,7 +72,10 @@ class Jitted:
 
     def __call__(self, /, *values: Any, out: Any = None, **named: Any) -> Any:
         values = self._in_order(values, named) if named else values
-        return self._entry(values)(*values, out=out)
+        entry = self._entries.get(_shape_key(values))
+        if entry is None and out is None and any(isinstance(v, Tracer) for v in jax.tree.leaves(values)):
+            return self._function(*values)
+        return (entry or self._entry(values))(*values, out=out)
 
     def prepare(self, /, *values: Any, out: Any = None, **named: Any) -> Callable[[], Any]:
         values = self._in_order(values, named)
@@ -75,9 +83,13 @@ class Jitted:
 
     def _in_order(self, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         with about(self._name):
-            return arguments.in_order(
-                parameter_names(self._function, len(values) + len(named)), values, named
-            )
+            if unplaced := _without_position(self._function, values, named):
+                raise ArgumentError(
+                    f"can't pass {', '.join(unplaced)} by name, as an option or after an argument that is "
+                    "left out; fix such values with functools.partial before compiling"
+                )
+            names = parameter_names(self._function, len(values) + len(named))
+            return arguments.in_order(names, values, named)
 
     def put(self, value: Any) -> Any:
         """Like a module's `put`. The result suits every function on the same variant."""
@@ -138,13 +150,21 @@ def jit(
     return Jitted(function, target, tuning, donate=donate)
 
 
+def _without_position(
+    function: Callable[..., Any], values: Sequence[Any], named: dict[str, Any]
+) -> list[str]:
+    with contextlib.suppress(TypeError, ValueError):  # Other mistakes have messages of their own.
+        return list(inspect.signature(function).bind(*values, **named).kwargs)
+    return []
+
+
 def _shape_key(value: Any) -> Any:
     if type(value) is PackedWeight:
         return value.record.items, value.bits, value.group_size
     if isinstance(value, Quantized):
         return *value.static().values(), *map(_shape_key, value.arrays())
     if hasattr(value, "shape"):
-        return value.shape, getattr(value, "dtype", None)
+        return value.shape, getattr(value, "dtype", None), isinstance(value, Tracer)
     if isinstance(value, tuple | list):
         return type(value), *map(_shape_key, value)
     if isinstance(value, dict):

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +63,11 @@ class Compiled:
     ) -> None:
         if not 0 < len(sources) <= MAX_ENTRIES:
             raise ArgumentError(f"there are {len(sources)} entries; a bundle holds 1 to {MAX_ENTRIES}")
+        if not isinstance(keep_ir, str | os.PathLike | None):
+            raise ArgumentError(f"keep_ir is {keep_ir!r}; expected the path of a folder for the IR")
         self._programs: dict[str, Program] = {}
+        # In lower case, since symbols name files too, and some file systems ignore case.
+        self._symbols: set[str] = set()
         self._entries: dict[str, Entry] = {}
         self._model = model
         self._checks: dict[str, HostArray] = dict(model.answers) if model else {}
@@ -82,17 +87,14 @@ class Compiled:
         for name, program in self._programs.items():
             if program == source.program:
                 return name
-        # Symbols name files too, and some file systems ignore case.
-        taken = {
-            symbol.lower()
-            for name, p in self._programs.items()
-            for symbol in (name, *p.signature.symbols(name))
-        }
+
+        def symbols(name: str) -> set[str]:
+            return {symbol.lower() for symbol in (name, *source.program.signature.symbols(name))}
+
         name = symbol_from(source.name)
-        while taken.intersection(
-            symbol.lower() for symbol in (name, *source.program.signature.symbols(name))
-        ):
+        while self._symbols & symbols(name):
             name += "x"
+        self._symbols |= symbols(name)
         self._programs[name] = source.program
         return name
 

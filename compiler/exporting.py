@@ -16,7 +16,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from quiree.compiler.selection import specs_of
-from quiree.compiler.stablehlo import Use, replace, spec_of
+from quiree.compiler.stablehlo import Use, replace, spec_of, usual_promotion
 from quiree.compiler.tracing import Program
 from quiree.runtime.errors import ArgumentError, about, explaining
 from quiree.runtime.hardware import TPU_GENERATIONS
@@ -66,7 +66,7 @@ def export_tpu(function: Callable[..., Any], *examples: Any, target: str) -> jax
 def export_function(
     function: Callable[..., Any], examples: Sequence[Any], variant: TpuVariant
 ) -> jax.export.Exported:
-    with explaining("JAX can't export the function"):
+    with explaining("JAX can't export the function"), usual_promotion():
         jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
         portable = jax.export.export(jitted, platforms=[variant.platform])(*examples)
     with _lowering():
@@ -76,7 +76,12 @@ def export_function(
 @contextmanager
 def _lowering() -> Iterator[None]:
     """Mosaic would keep this machine's paths in each kernel, as source locations."""
-    with config.traceback_in_locations_limit(0), mlir.make_ir_context(), ir.Location.unknown():
+    with (
+        config.traceback_in_locations_limit(0),
+        mlir.make_ir_context(),
+        ir.Location.unknown(),
+        usual_promotion(),
+    ):
         yield
 
 

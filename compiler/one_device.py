@@ -11,7 +11,7 @@ def refuse_sharding(text: str) -> str:
     if re.search(r"^\s*(sdy\.mesh @|%\S+ = sdy\.)", text, re.MULTILINE):
         raise ArgumentError(
             "the function is sharded over a mesh, but a bundle runs on one device. Compile one shard "
-            "without `mesh` and load it on each device, as in target='cuda://1'; or keep the mesh, "
-            "and use jax.jit or quiree.export_tpu"
+            "without `mesh`, outside any jax.set_mesh, and load it on each device, as in target='cuda://1'; "
+            "or keep the mesh, and use jax.jit or quiree.export_tpu"
         )
     return text

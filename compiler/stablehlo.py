@@ -19,10 +19,18 @@ from quiree.targets.builder.launch import DISPATCH, mlir_context
 _NAMED_ELEMENTS = {"bf16": BF16, "f16": F16, "f32": F32, "f8E4M3FN": FP8, "i1": BOOL}
 
 
+@contextmanager
+def usual_promotion() -> Iterator[None]:
+    """Ops and kernels rest on JAX's default rules. A user's stricter ones would add errors, and no more."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def lower(function: Callable[..., Any], *arguments: Any) -> tuple[str, Any]:
     """StableHLO text that takes every leaf of the arguments, and the shapes of the result."""
-    # For a platform that it does not know, JAX emits plain StableHLO and none of XLA's own calls.
-    lowered = jax.jit(function, keep_unused=True).trace(*arguments).lower(lowering_platforms=("iree",))
+    with usual_promotion():
+        # For a platform that it does not know, JAX emits plain StableHLO and none of XLA's own calls.
+        lowered = jax.jit(function, keep_unused=True).trace(*arguments).lower(lowering_platforms=("iree",))
     return lowered.as_text(), lowered.out_info
 
 

@@ -1,6 +1,7 @@
 """Traces a JAX function into a program that names no target."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,6 +97,8 @@ def trace(
     )
     with stablehlo.editing(texts[-1]) as editor:
         guards, aliases = _find_guards(editor), _find_aliases(editor, parameters)
+        if jax.config.values["jax_enable_x64"] and _has_float64_arrays(editor):
+            warnings.warn(f"{label} computes in float64, which is compiled as float32", stacklevel=1)
     _check_results(results, sizes, aliases)
     return Program(Signature(parameters, results[-1], sizes, guards, aliases), tuple(texts), label)
 
@@ -124,6 +127,11 @@ def _lower(function: Callable[..., Any], specs: list[Any]) -> tuple[str, Any]:
     with explaining("JAX can't trace the function"):
         text, result = stablehlo.lower(main, *specs)
     return refuse_sharding(text), result
+
+
+def _has_float64_arrays(editor: Editor) -> bool:
+    """Scalars don't count: with x64 on, every Python float is one."""
+    return any(str(v.type).endswith("xf64>") for operation in editor.operations() for v in operation.results)
 
 
 def _check_results(results: Sequence[trees.Tree], buckets: Sequence[int], aliases: dict[int, int]) -> None:
@@ -168,7 +176,13 @@ def _before_reshapes(value: Any) -> Any:
 
 def _find_aliases(editor: Editor, parameters: Sequence[Parameter]) -> dict[int, int]:
     """Pairs a result with the donated argument that it updates. JAX would pair them by order."""
-    is_donated = [parameter.donated for parameter in parameters for _ in trees.tensors(parameter.tree)]
+    # A variant may hold a weight repacked, and then its arrays have no memory of their own to update.
+    is_donated = [
+        parameter.donated and not trees.is_affine(part)
+        for parameter in parameters
+        for _, part in trees.records_and_tensors(parameter.tree, parameter.name)
+        for _ in trees.tensors(part)
+    ]
     donors = {argument: leaf for leaf, argument in enumerate(editor.body.arguments) if is_donated[leaf]}
     aliases = {}
     for index, result in enumerate(editor.terminator.operands):

@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from quiree.runtime.quantized import AffineWeight, check_affine_format
 
 _EXAMPLE = "quiree_example"
 _SHAPES = "bf16[16,576] for an array, or q4g64.bf16[1536,576] for an affine weight"
+
+_users_folders: set[str] = set()
 
 
 def example(*arguments: Any, **options: Any) -> Callable[[Any], Any]:
@@ -86,13 +89,30 @@ def _parse_shape(text: Any) -> Any:
     )
 
 
+def _import_from(folder: str) -> None:
+    """Forgets the modules of earlier entries' folders that would hide this one's of the same name."""
+    earlier = _users_folders - {folder}
+
+    def hides(name: str) -> bool:
+        loaded = getattr(sys.modules.get(name), "__spec__", None)
+        found = (PathFinder.find_spec(name, [other]) for other in earlier)
+        is_a_users = any(spec and loaded and spec.origin == loaded.origin for spec in found)
+        return is_a_users and PathFinder.find_spec(name, [folder]) is not None
+
+    hiding = set(filter(hides, {name.partition(".")[0] for name in sys.modules}))
+    for name in [name for name in sys.modules if name.partition(".")[0] in hiding]:
+        del sys.modules[name]
+    _users_folders.add(folder)
+    sys.path.insert(0, folder)
+
+
 def _load(path: Path, attribute: str) -> Callable[..., Any]:
     """Runs the file as an import would, with its folder on the path."""
     spec = importlib.util.spec_from_file_location(f"quiree_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise ArgumentError(f"there is no file {path}")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))
+    _import_from(str(path.resolve().parent))
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:

@@ -11,8 +11,9 @@ import harness
 import quiree
 from quiree import ops
 from quiree.compiler import entries
+from quiree.compiler.sources import read_source
 from quiree.ops.draw import Draw
-from quiree.runtime.dtypes import BF16, F32, I32
+from quiree.runtime.dtypes import BF16, F16, F32, I32
 
 
 def shape(*sizes, dtype=BF16):
@@ -112,6 +113,7 @@ def test_a_check_case_draws_every_valid_index():
         (lambda x: x, {"name": "put"}, "can't be called 'put'"),
         (lambda x: x, {"name": 3}, "can't be called 3"),
         (lambda x: x, {"donate": 1}, "donate names argument 1"),
+        (lambda x: x, {"keep_ir": True}, "keep_ir is True; expected the path"),
         (lambda x: None, {}, "returns no array"),
         (lambda x, y: x, {}, "1 arguments do not fit"),
     ],
@@ -125,3 +127,64 @@ def test_a_resident_weight_is_not_for_plain_jax():
     weight = quiree.jit(ops.affine_linear).put(Draw().affine((8, 64), BF16, 4, 64))
     with pytest.raises(quiree.ArgumentError, match="can only be an argument of a compiled function"):
         ops.affine_linear(np.ones(64, BF16), weight)
+
+
+def test_a_donated_weight_comes_back_right_however_the_target_holds_it():
+    def step(weight):
+        return quiree.AffineWeight(weight.packed, weight.scales.at[0].set(0), weight.offsets)
+
+    function, weight = quiree.jit(step, donate=0), Draw().affine((8, 64), BF16, 4, 64)
+    for given in (weight, function.put(weight)):
+        result = function(given)
+        assert np.asarray(result.scales).ravel().tolist() == [0, *weight.scales[1:, 0]]
+        assert np.array_equal(np.asarray(result.packed), weight.packed)
+
+
+def test_a_jitted_function_can_be_part_of_another():
+    inner, x = quiree.jit(lambda x: x + 1), np.float32(2)
+    assert [np.asarray(f(x)).item() for f in (inner, quiree.jit(lambda x: inner(x=x) * 2))] == [3, 6]
+
+
+def test_a_check_case_follows_a_value_that_the_function_reads():
+    def function(x):
+        return jnp.full_like(x, value)
+
+    for value in (2, 3):
+        assert entries.from_function(function, [shape(1)]).case.answers[0].values.tolist() == [value]
+
+
+def test_a_check_case_stays_finite_for_a_mask_of_the_lowest_number():
+    source = entries.from_function(jnp.negative, [np.resize(np.array([0, np.finfo(F16).min], F16), 4096)])
+    assert np.isfinite(source.case.answers[0].values).all()
+
+
+@pytest.mark.parametrize("function", [lambda x, *, eps=1: x, lambda x, scale=1, eps=1: x])
+def test_an_option_by_name_is_told_where_it_belongs(function):
+    with pytest.raises(quiree.ArgumentError, match=r"can't pass eps by name.*functools.partial"):
+        quiree.jit(function)(np.float32(1), eps=0.5)
+
+
+def test_jaxs_strict_modes_do_not_reach_ops_or_kernels():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        source = entries.from_function(ops.rms_norm, [shape(2, 24), shape(24)])
+        harness.assert_parity([source], "cpu")
+
+
+def test_float64_is_not_narrowed_in_silence():
+    with jax.enable_x64(True), pytest.warns(UserWarning, match="computes in float64"):
+        entries.from_function(lambda x: (x.astype("f8") + 1e9 - 1e9).astype(F32), [shape(2, dtype=F32)])
+
+
+def test_each_function_of_a_spec_file_imports_from_its_own_folder(tmp_path):
+    for value in (2, 3):
+        (tmp_path / f"v{value}").mkdir()
+        (tmp_path / f"v{value}/block_settings.py").write_text(f"VALUE = {value}")
+        (tmp_path / f"v{value}/block.py").write_text(
+            "from block_settings import *\nf = lambda x: x * 0 + VALUE"
+        )
+    spec = tmp_path / "spec.toml"
+    spec.write_text(
+        "".join(f'entries.v{n} = {{function = "v{n}/block.py:f", x = "f32[1]"}}\n' for n in (2, 3))
+    )
+    sources = read_source(str(spec), {}, []).sources
+    assert [source.case.answers[0].values.tolist() for source in sources] == [[2], [3]]
