@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from quiree.compiler import answers
+from quiree.compiler.bench.projections import projection_origin
 from quiree.compiler.entries import Source, case_of, convert_parameter, parse_buckets
 from quiree.compiler.tracing import Program, trace
 from quiree.ops.affine import AFFINE_LINEAR
@@ -95,5 +96,9 @@ def _projection(
         reference += bias[tuple(index)].astype(np.float64)
     weights = [dict(trees.named_leaves(value, f"{path}.{name}")) for name, value in stored.items()]
     return Source(
-        path, programs[kind], case_of(list(inputs.values()), [Answer.of(reference, x.dtype)], draw), weights
+        path,
+        programs[kind],
+        case_of(list(inputs.values()), [Answer.of(reference, x.dtype)], draw),
+        weights,
+        projection_origin(op, options, inputs | stored, programs[kind].signature),
     )

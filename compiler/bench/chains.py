@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import msgspec
 
-from quiree.compiler.entries import Source, find_op
+from quiree.compiler.entries import Source
 from quiree.compiler.tracing import trace
+from quiree.ops.op import OPS
 from quiree.runtime import trees
 from quiree.runtime.bench.suites import chain_name
 from quiree.runtime.bench.trials import size_of
@@ -25,7 +26,7 @@ def one_at_a_time(variant: Variant) -> Variant:
 
 def chain_sources(source: Source) -> list[Source]:
     """A short chain and a long one for each bucket. An entry that is not one op has none."""
-    if source.origin is None:
+    if source.origin is None or source.origin.op not in OPS:
         return []
     buckets = source.program.signature.buckets or (None,)
     return [_chain(source, tokens, long) for tokens in buckets for long in (False, True)]
@@ -33,7 +34,7 @@ def chain_sources(source: Source) -> list[Source]:
 
 def _chain(source: Source, tokens: int | None, long: bool) -> Source:
     assert source.origin is not None
-    op, options, signature = find_op(source.origin.op), source.origin.options, source.program.signature
+    op, options, signature = OPS[source.origin.op], source.origin.options, source.program.signature
 
     def shapes(tree: trees.Tree, rows: bool) -> Any:
         return trees.build(tree, lambda tensor: tensor.with_rows(tokens) if rows and tokens else tensor)
