@@ -136,6 +136,12 @@ def test_a_spent_budget_starts_nothing_and_says_so(offer):
     assert rows_of() == []
 
 
+def test_any_budget_gives_one_candidate_for_elsewhere(offer):
+    offer(way=("fast", "barely"))
+    ended = quiree_command("tune", *SOURCE, "--budget", 1e-9, "--candidates", "bundle", "--json")
+    assert ended.json["candidates"] == 1
+
+
 def test_candidates_are_timed_elsewhere_and_rows_may_serve_other_sizes(offer):
     offer(way=("wrong", "fast"))
     words = ["tune", "residual_add", "tokens=1,4", "dim=8", "dtype=f32", "--any", "dim", "--up-to", "rows"]

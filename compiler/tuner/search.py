@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import tempfile
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import msgspec
 
-from quiree.compiler import cache
 from quiree.compiler.building import build_all
 from quiree.compiler.bundling import Compiled
 from quiree.compiler.entries import Source
@@ -20,11 +18,13 @@ from quiree.compiler.tuner.contests import Candidate, Contest, scores, winner
 from quiree.compiler.tuner.outcomes import Outcome, in_words, new_rows, save
 from quiree.compiler.tuner.workloads import Generated, generate, with_rows, workloads_of
 from quiree.compiler.tuning_files import merge_into, merged, rows_in
+from quiree.runtime import outputs
 from quiree.runtime.bench import Settings, bench_bundle
 from quiree.runtime.bench_results import Results
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.errors import ArgumentError, CompileError, TargetError, unknown_name
 from quiree.runtime.parity import Progress
+from quiree.targets import store
 from quiree.targets.tuning import CANDIDATES, Question, Row, Setting, Table
 from quiree.targets.variant import Variant
 
@@ -113,14 +113,15 @@ class Search:
             sources += its_sources
         compiled = self._compile(list(zip(self._subjects, contests, strict=True)), sources)
         if compiled is None:
-            raise TargetError("there is no candidate: no setting changes this code, or the budget ran out")
+            raise TargetError("there is no candidate: no other setting gives new code that compiles")
         return contests, compiled
 
     def _left(self) -> float:
         return self._start + self._seconds - time.monotonic()
 
     def _report(self, step: str) -> None:
-        self._progress(step, int(time.monotonic() - self._start), math.ceil(self._seconds))
+        total = math.ceil(self._seconds)
+        self._progress(step, min(int(time.monotonic() - self._start), total), total)
 
     def _generate(self, workload: Source, rows: Sequence[Row]) -> Generated:
         key = workload.name, msgspec.json.encode(list(rows))
@@ -131,23 +132,24 @@ class Search:
     def _contest(
         self, subject: Subject, changes: Iterable[dict[str, Setting]], until: float
     ) -> tuple[Contest, list[Source]]:
-        """Of the changes that give new code, for as long as more than `until` seconds are left."""
+        """Of the changes that give new code: the first, and more while over `until` seconds are left."""
         row, in_force = subject.outcome.row, merged(self._earlier, new_rows(self.outcomes))
         workloads = {workload.name: workload for workload in subject.workloads}
         controls = {name: self._generate(workload, in_force) for name, workload in workloads.items()}
-        codes, candidates = [[code.digest for code in controls.values()]], []
+        codes = [[code.digest for code in controls.values()]]
+        candidates: list[Candidate] = []
         sources: list[Source] = []
 
         def entry(name: str, label: str, rows: Sequence[Row]) -> Source:
             # The digest keeps one bundle's timings from being read as another's.
-            digest = cache.key_of(
+            digest = store.key_of(
                 msgspec.json.encode([row, rows]).decode(), self._generate(workloads[name], rows).digest
             )
             return with_rows(workloads[name], f"{name} {row.kernel} {label} {digest[:8]}", rows)
 
         for change in changes:
             offered = msgspec.structs.replace(row, settings=row.settings | change)
-            if offered.settings in subject.tried or self._left() < until:
+            if offered.settings in subject.tried or (candidates and self._left() < until):
                 continue
             subject.tried.append(offered.settings)
             self._report(f"{row.kernel} at {subject.outcome.calls}: trying {in_words(change)}")
@@ -211,7 +213,7 @@ class Search:
         compiled = self._compile([(subject, contest)], sources)
         if compiled is None:
             return False
-        with tempfile.TemporaryDirectory(prefix="quiree-") as folder:
+        with outputs.scratch() as folder:
             bundle = Bundle(compiled.save(folder))
             found = list(scores(contest, self._time(bundle, target, ())))
             subject.outcome.count(found)
