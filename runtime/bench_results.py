@@ -13,6 +13,8 @@ FORMAT = 1
 
 # The way that leaves out the cost of the call: one more link in a chain of dispatches.
 KERNEL = "kernel"
+# The peer that is the same program, in portable forms.
+PORTABLE = "IREE without our kernels"
 
 
 class Timing(Struct, frozen=True):
@@ -87,10 +89,6 @@ class Case(Struct, frozen=True, kw_only=True):
         """Of whichever limit binds it."""
         return max(self.floors.values()) / self.seconds if self.floors and self.seconds else None
 
-    @property
-    def best_peer(self) -> Peer | None:
-        return _fastest(self.peers)
-
 
 class Rate(Struct, frozen=True, kw_only=True):
     """A whole model on one workload. Its timings are for one token."""
@@ -110,10 +108,6 @@ class Rate(Struct, frozen=True, kw_only=True):
     @property
     def seconds(self) -> float | None:
         return self.timing.median if self.timing else None
-
-    @property
-    def best_peer(self) -> Peer | None:
-        return _fastest(self.peers)
 
 
 class Part(Struct, frozen=True):
@@ -141,14 +135,13 @@ class Results(Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
 
     @property
+    def rows(self) -> list[Case | Rate]:
+        return [*self.rates, *self.cases]
+
+    @property
     def exit_status(self) -> int:
-        statuses = {case.status for case in self.cases} | {rate.status for rate in self.rates}
+        statuses = {row.status for row in self.rows}
         return 1 if "fail" in statuses else 3 if self.unavailable or "pass" not in statuses else 0
-
-
-def _fastest(peers: tuple[Peer, ...]) -> Peer | None:
-    timed = [(peer.timing.median, at) for at, peer in enumerate(peers) if peer.timing]
-    return peers[min(timed)[1]] if timed else None
 
 
 def read_results(path: Path) -> Results:

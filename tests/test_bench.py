@@ -15,14 +15,16 @@ import numpy as np
 import pytest
 
 import quiree
+from checkpoints import tiny_model
 from commands import quiree_command
 from quiree.compiler import entries
-from quiree.compiler.bench import jobs, steps, suites
+from quiree.compiler.bench import chains, jobs, steps, suites
 from quiree.compiler.bundling import Compiled
+from quiree.compiler.layers import from_layers
 from quiree.ops.op import OPS
-from quiree.runtime.bench import Settings, bench_bundle, running, timing, trials, workloads
+from quiree.runtime.bench import Settings, bench_bundle, measuring, running, timing, trials, workloads
 from quiree.runtime.bench.formulas import Form
-from quiree.runtime.bench_results import Case, Limits, Peer, Results, Timing
+from quiree.runtime.bench_results import KERNEL, PORTABLE, Case, Limits, Peer, Results, Timing
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.cases import CheckCase
 from quiree.runtime.devices import open_device
@@ -96,6 +98,14 @@ def test_a_linear_counts_one_matrix_of_a_bank_in_each_bucket():
     assert source_of("affine_linear", tokens="1,20", k=128, n=48, matrices=3).origin.work == tuple(
         Work(matrix + tokens * (128 + 48) * 2, 2 * tokens * 128 * 48, "affine") for tokens in (1, 20)
     )
+
+
+def test_a_projection_counts_as_its_linear_and_one_with_a_bias_is_not_taken_for_it(tmp_path):
+    checkpoint = quiree.open_checkpoint(tiny_model(tmp_path, "qwen2", num_hidden_layers=1))
+    plain, biased = from_layers(checkpoint, ["*.[oq]_proj"], {"tokens": "1,4"})
+    assert plain.origin == source_of("linear", tokens="1,4", k=128, n=128).origin
+    assert biased.origin == msgspec.structs.replace(plain.origin, op="linear + bias")
+    assert chains.chain_sources(biased) == []
 
 
 def test_experts_count_only_the_matrices_that_are_chosen():
@@ -177,9 +187,12 @@ def test_every_way_in_is_checked_and_timed(folder):
 
 
 def test_the_peer_without_our_kernels_has_none_even_after_ours_are_cached(spoiled, tmp_path):
-    suite = suites.write_aids(tmp_path, Bundle(spoiled), ["cpu"], suites.Extras(portable=True), no_progress)
+    suite = suites.write_aids(
+        tmp_path, Bundle(spoiled), ["cpu"], ["wrong"], suites.Extras(portable=True), no_progress
+    )
     (saved,) = suite.index.portable.values()
-    (build,) = suite.bundle(saved["residual_add"]).manifest.builds
+    assert list(saved) == ["wrong"]
+    (build,) = suite.bundle(saved["wrong"]).manifest.builds
     assert [choice.kernels for choices in build.choices.values() for choice in choices] == [()]
 
 
@@ -250,6 +263,16 @@ def test_cases_are_picked_by_entry_tokens_or_op(bundle, pattern, names):
     assert [case.name for case in results.cases] == names
 
 
+def test_a_build_that_the_driver_refuses_fails_its_cases_and_ends_nothing(bundle, monkeypatch):
+    def refuse(*arguments):
+        raise quiree.TargetError("not this driver")
+
+    monkeypatch.setattr(measuring, "unbound_module", refuse)
+    assert {(case.status, case.reason) for case in bench_bundle(bundle).cases} == {
+        ("fail", "not this driver")
+    }
+
+
 def test_only_the_entries_that_are_picked_are_prepared(folder):
     job = jobs.read_job(str(folder / "spec.toml"), {}, ["projection@1"], no_progress)
     assert [source.name for source in job.sources] == ["projection"]
@@ -284,7 +307,34 @@ def test_saved_results_are_reported_and_compared(tmp_path):
     other_work = quiree_command(
         "bench", "--from", tmp_path / "now.json", "--compare", tmp_path / "other.json"
     )
-    assert "faster" not in other_work.out
+    assert ("faster" in other_work.out, "Nothing was compared" in other_work.err) == (False, True)
+
+
+def save_timed(path, variant, kernel=None, device="one device"):
+    """A call of 8 us, beside peers of 16 us."""
+    peers = tuple(Peer(name, "pass", None, Timing(16e-6, 0, 9)) for name in ("PyTorch", PORTABLE))
+    ways = {KERNEL: Timing(kernel, 0, 9)} if kernel else {}
+    case = Case(
+        entry="a", name="a", variant=variant, status="pass", timing=Timing(8e-6, 0, 9), ways=ways, peers=peers
+    )
+    path.write_bytes(msgspec.json.encode(Results(devices={variant: device}, cases=[case])))
+    return path
+
+
+@pytest.mark.parametrize(("variant", "ratio"), [("cpu:avx512", "2.00x"), ("cuda:sm_90", "8.00x")])
+def test_a_kernels_time_is_never_set_against_a_calls(tmp_path, variant, ratio):
+    kernel, call = save_timed(tmp_path / "kernel", variant, 2e-6), save_timed(tmp_path / "call", variant)
+    ran = quiree_command("bench", "--from", kernel, "--compare", call)
+    assert f"PyTorch 16.0 us ({ratio})" in ran.out
+    assert f"{PORTABLE} 16.0 us (2.00x)" in ran.out
+    assert "faster" not in ran.out
+    assert "within the spread" in quiree_command("bench", "--from", call, "--compare", kernel).out
+
+
+def test_two_devices_results_are_not_joined_under_one_name(tmp_path):
+    first, second = (save_timed(tmp_path / name, "cuda:sm_90", device=name) for name in ("H100", "H200"))
+    ran = quiree_command("bench", "--from", first, "--from", second)
+    assert (ran.status, "on H100 can't be joined with those on H200" in ran.err) == (2, True)
 
 
 def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
@@ -324,29 +374,6 @@ def test_bad_input_is_explained(suite, words, status, message):
     ran = quiree_command("bench", suite, *words)
     assert ran.status == status
     assert message in ran.err + ran.out
-
-
-def test_a_kit_runs_parity_and_the_benchmarks(kit, tmp_path):
-    # With the one peer that needs no import.
-    command = [
-        sys.executable,
-        kit / "run.py",
-        "-o",
-        tmp_path,
-        *QUICK,
-        "--case",
-        "projection@1",
-        "--peer",
-        "iree",
-    ]
-    ran = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert {row["status"] for row in json.loads((tmp_path / "parity-spec-cpu.json").read_text())["rows"]} == {
-        "pass"
-    }
-    (case,) = msgspec.json.decode((tmp_path / "bench-spec-cpu.json").read_text(), type=Results).cases
-    assert set(case.floors) == {"bandwidth", "peak"}
-    assert "projection@1" in ran.stdout
 
 
 def test_a_kit_replaces_no_other_folder(folder, tmp_path):
@@ -444,4 +471,4 @@ def test_no_peer_gets_any_op_wrong(tmp_path):
         Bundle(Compiled(sources, resolve("cpu")).save(tmp_path / "all")), settings=settings
     )
     assert [(case.op, peer) for case in results.cases for peer in case.peers if peer.status == "fail"] == []
-    assert all(case.best_peer for case in results.cases[-4:])
+    assert all(any(peer.timing for peer in case.peers) for case in results.cases[-4:])

@@ -264,5 +264,5 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path, words, message):
 
 @pytest.mark.parametrize("command", ["inspect", "parity"])
 def test_a_folder_that_is_not_a_bundle(command):
-    ended = quiree_command(command, "tiny")
-    assert (ended.status, "tiny is not a bundle: it has no manifest.json" in ended.err) == (2, True)
+    ended = quiree_command(command, "my code")
+    assert (ended.status, "code is not a bundle: it has no manifest.json" in ended.err) == (2, True)

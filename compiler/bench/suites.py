@@ -15,7 +15,7 @@ from quiree.compiler.bench.steps import step_sources
 from quiree.compiler.bundling import Compiled, sources_in
 from quiree.compiler.entries import Case, Source
 from quiree.compiler.sources import Job
-from quiree.runtime.bench.measuring import devices_for
+from quiree.runtime.bench.measuring import chosen_cases, devices_for
 from quiree.runtime.bench.models import chosen_workloads
 from quiree.runtime.bench.suites import INDEX, Index, Suite
 from quiree.runtime.bench_results import Results
@@ -58,7 +58,12 @@ def write_suite(
 
 
 def write_aids(
-    folder: Path, bundle: Bundle, targets: Sequence[str], extras: Extras, progress: Progress
+    folder: Path,
+    bundle: Bundle,
+    targets: Sequence[str],
+    patterns: Sequence[str],
+    extras: Extras,
+    progress: Progress,
 ) -> Suite:
     """For a bundle that exists. Its own cases get no chains, as their kernels might not be the bundle's."""
     builds = devices_for(bundle, targets, Results(devices={}, cases=[]))
@@ -68,10 +73,12 @@ def write_aids(
     if bundle.manifest.model is not None:
         sources = [] if extras.steps is None else sources_in(bundle)
         return Suite(folder, _write_steps(folder, sources, bundle.manifest.model, variants, extras, progress))
-    origins = [entry.origin for entry in bundle.manifest.entries.values() if entry.origin]
+    chosen = {entry for entry, _ in chosen_cases(bundle.manifest, patterns).values()}
+    origins = [origin for name in chosen if (origin := bundle.manifest.entries[name].origin)]
     index = Index(probes=_write_probes(folder, variants, origins))
     if extras.portable:
-        _write_portable(folder, sources_in(bundle), variants, index, progress)
+        sources = [source for source in sources_in(bundle) if source.name in chosen]
+        _write_portable(folder, sources, variants, index, progress)
     return Suite(folder, index)
 
 

@@ -18,7 +18,7 @@ from quiree.runtime.cases import CheckCase
 from quiree.runtime.devices import DRIVERS, Device, Host, Request
 from quiree.runtime.errors import CheckError, TargetError
 from quiree.runtime.loading import builds_for, device_for
-from quiree.runtime.manifest import Build
+from quiree.runtime.manifest import Build, Manifest
 from quiree.runtime.module import Module
 from quiree.runtime.parity import Progress, select
 
@@ -46,7 +46,22 @@ def bench_bundle(
 ) -> Results:
     """Each bucket of an entry is a case. With no `targets`, it runs on each that has real hardware here."""
     settings, results = settings or Settings(), Results(devices={}, cases=[])
-    manifest = bundle.manifest
+    chosen = chosen_cases(bundle.manifest, patterns)
+    case_of = functools.lru_cache(1)(functools.partial(CheckCase, bundle))
+    for label, build, device in devices_for(bundle, targets, results):
+        # It loads within a case, so that a driver that refuses it loses no other device's results.
+        load = functools.cache(functools.partial(unbound_module, bundle, build, device))
+        for done, (name, (entry, tokens)) in enumerate(chosen.items()):
+            if progress:
+                progress(f"{name} on {label}", done, len(chosen))
+            trial = Trial(case_of(entry), tokens, build.variant, device)
+            results.cases.append(_measure(trial, load, name, label, settings))
+        results.limits[label] = median_limits([c.limits for c in results.cases if c.variant == label])
+    return results
+
+
+def chosen_cases(manifest: Manifest, patterns: Sequence[str]) -> dict[str, tuple[str, int | None]]:
+    """The entry and the token count of each, by its name."""
     every = {
         case_name(entry, tokens, len(buckets) > 1): (entry, tokens)
         for entry, described in manifest.entries.items()
@@ -58,17 +73,7 @@ def bench_bundle(
         {name: (entry, case_name(entry, tokens), ops.get(entry)) for name, (entry, tokens) in every.items()},
         patterns,
     )
-    case_of = functools.lru_cache(1)(functools.partial(CheckCase, bundle))
-    for label, build, device in devices_for(bundle, targets, results):
-        module = unbound_module(bundle, build, device)
-        for done, name in enumerate(names):
-            if progress:
-                progress(f"{name} on {label}", done, len(names))
-            entry, tokens = every[name]
-            trial = Trial(case_of(entry), tokens, build.variant, device)
-            results.cases.append(_measure(trial, module, name, label, settings))
-        results.limits[label] = median_limits([c.limits for c in results.cases if c.variant == label])
-    return results
+    return {name: every[name] for name in names}
 
 
 def case_name(entry: str, tokens: int | None, several: bool = True) -> str:
@@ -123,8 +128,8 @@ def _cpu_name() -> str:
     return f"{model[1] if model else platform.machine()}, {cores()} cores"
 
 
-def _measure(trial: Trial, module: Module, name: str, label: str, settings: Settings) -> Case:
-    work, entry = trial.work, module[trial.case.name]
+def _measure(trial: Trial, load: Callable[[], Module], name: str, label: str, settings: Settings) -> Case:
+    work = trial.work
     case = functools.partial(
         Case,
         entry=trial.case.name,
@@ -137,7 +142,7 @@ def _measure(trial: Trial, module: Module, name: str, label: str, settings: Sett
         arithmetic=work.arithmetic,
     )
     try:
-        sets = trial.resident(module)
+        entry, sets = load()[trial.case.name], trial.resident(load())
         prepared = trial.prepared(entry, sets)
         error = trial.check(prepared())
         ways = {way: made for way, make in settings.ways.items() if (made := make(trial, entry, sets))}

@@ -14,8 +14,9 @@ from quiree.runtime.bench.models import bench_model, parts_of
 from quiree.runtime.bench.suites import Suite
 from quiree.runtime.bench.timing import share_one_heap
 from quiree.runtime.bench.trials import Rival, Way
-from quiree.runtime.bench_results import KERNEL, Case, Rate, Results
+from quiree.runtime.bench_results import KERNEL, Case, Rate, Results, Timing
 from quiree.runtime.bundle import Bundle
+from quiree.runtime.errors import ArgumentError
 from quiree.runtime.parity import Progress
 
 _Row = TypeVar("_Row", Case, Rate)
@@ -86,10 +87,13 @@ def versions(peers: Sequence[str]) -> dict[str, str]:
 
 
 def joined(runs: Sequence[Results]) -> Results:
-    cases, devices = (
-        [case for run in runs for case in run.cases],
-        {k: v for r in runs for k, v in r.devices.items()},
-    )
+    cases, devices = [case for run in runs for case in run.cases], dict[str, str]()
+    for label, device in (pair for run in runs for pair in run.devices.items()):
+        if devices.setdefault(label, device) != device:
+            raise ArgumentError(
+                f"results for {label} on {devices[label]} can't be joined with those on {device}; "
+                "give one of them as --compare"
+            )
     return Results(
         devices=devices,
         limits={label: median_limits([c.limits for c in cases if c.variant == label]) for label in devices},
@@ -104,19 +108,27 @@ def joined(runs: Sequence[Results]) -> Results:
 def compared(results: Results, earlier: Results) -> Results:
     """Pairs cases of one name and one amount of work, on the same variant or else on the same target."""
 
-    def key(row: Case | Rate, variant: str) -> tuple[object, ...]:
-        return row.name, variant, *((row.bytes, row.flops) if isinstance(row, Case) else ())
+    def key(row: Case | Rate) -> tuple[object, ...]:
+        work = (row.bytes, row.flops) if isinstance(row, Case) else ()
+        return row.name, row.variant.partition(":")[0], *work
 
-    def targets(row: Case | Rate) -> tuple[str, str]:
-        return row.variant, row.variant.partition(":")[0]
-
-    rows: list[Case | Rate] = [*earlier.cases, *earlier.rates]
-    before = {key(row, variant): row.best for row in rows for variant in targets(row) if row.best}
+    before: dict[tuple[object, ...], dict[str, Case | Rate]] = {}
+    for row in earlier.rows:
+        if row.timing:
+            before.setdefault(key(row), {})[row.variant] = row
 
     def paired(row: _Row) -> _Row:
-        found = (before[key(row, variant)] for variant in targets(row) if key(row, variant) in before)
-        return msgspec.structs.replace(row, earlier=next(found, None))
+        variants = before.get(key(row), {})
+        old = variants.get(row.variant) or next(iter(variants.values()), None)
+        return msgspec.structs.replace(row, earlier=old and _like_best(row, old))
 
     return msgspec.structs.replace(
         results, cases=list(map(paired, results.cases)), rates=list(map(paired, results.rates))
     )
+
+
+def _like_best(now: Case | Rate, old: Case | Rate) -> Timing | None:
+    """A kernel's time is never set against a whole call's."""
+    if isinstance(now, Case) and isinstance(old, Case) and KERNEL in now.ways:
+        return old.ways.get(KERNEL)
+    return old.timing

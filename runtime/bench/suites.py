@@ -11,6 +11,7 @@ from quiree.runtime import files, trees
 from quiree.runtime.bench.measuring import case_name
 from quiree.runtime.bench.timing import Contestant, rotating
 from quiree.runtime.bench.trials import Sets, Trial, unbound_module
+from quiree.runtime.bench_results import PORTABLE
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.calls import EntryPoint
 from quiree.runtime.devices import Device
@@ -18,7 +19,6 @@ from quiree.runtime.errors import BundleError, CompileError
 from quiree.runtime.module import Module
 
 INDEX = "suite.json"
-PORTABLE = "IREE without our kernels"
 
 
 class Index(msgspec.Struct, frozen=True):

@@ -1,7 +1,7 @@
 """`quiree bench`."""
 
 import contextlib
-import math
+import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,19 +10,17 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from quiree.cli.build import assignments
-from quiree.cli.output import Json, Targets, complain, print_json, showing_progress
+from quiree.cli.options import Json, Targets, Tuning, assignments
+from quiree.cli.output import complain, print_json, showing_progress
 from quiree.runtime import outputs
 from quiree.runtime.bundle import MANIFEST, Bundle
-from quiree.runtime.errors import ArgumentError, TargetError, needs_extra, unknown_name
+from quiree.runtime.errors import ArgumentError, Error, TargetError, needs_extra, unknown_name
 from quiree.runtime.parity import Progress
 
 if TYPE_CHECKING:
     from quiree.compiler.bench.suites import Extras
     from quiree.runtime.bench.suites import Suite
     from quiree.runtime.bench_results import Results
-
-Tuning = Annotated[Path | None, typer.Option(metavar="FILE", help="A file from `quiree tune`.")]
 
 _WAYS = ("loaded", "jit", "kernel")
 _MOST_SECONDS = 600
@@ -87,7 +85,7 @@ def bench(
     from quiree.runtime.bench import running
     from quiree.runtime.bench_results import read_results
 
-    if not (math.isfinite(seconds) and 0 < seconds <= _MOST_SECONDS):
+    if not 0 < seconds <= _MOST_SECONDS:
         raise ArgumentError(f"--seconds is {seconds}; expected more than 0 and at most {_MOST_SECONDS}")
     if saved and (source or targets or cases or all_peers or peers or ways or gguf or tuning):
         raise ArgumentError("--from times nothing, so it goes only with --compare, --html, --svg and --json")
@@ -114,13 +112,20 @@ def bench(
             tuning=tuning,
         )
         results = _measure(asked, seconds, gguf, llama_python or Path(sys.executable))
-    results = running.compared(results, earlier) if earlier else results
+        if (all_peers or peers) and not any(row.peers for row in results.rows):
+            hint = "; a model's is llama.cpp, with --gguf" if results.rates else ""
+            complain(f"No peer was timed, since none here does these cases{hint}.")
+    if earlier:
+        results = running.compared(results, earlier)
+        if not any(row.earlier for row in results.rows):
+            complain(f"Nothing was compared: {compare} has no time for the same case, work and target.")
     if json:
         print_json(results)
     else:
         print_results(results)
     if html or svg:
-        bench_page.write(results, html, svg)
+        written = ", ".join(map(str, bench_page.write(results, html, svg)))
+        complain(f"Wrote {written}." if written else "No case multiplies or has a peer, so there is no plot.")
     raise typer.Exit(results.exit_status)
 
 
@@ -145,8 +150,6 @@ def _measure(asked: _Asked, seconds: float, gguf: Path | None, python: Path) -> 
 
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(showing_progress())
-        # What a user's file prints must not mix with the report.
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         llama = stack.enter_context(llama_cpp(python, gguf)) if gguf else None
         suite, bundle, targets = _open(asked, stack.enter_context(outputs.scratch()), progress)
         if gguf and not (bundle.manifest.model if bundle else suite.index.model):
@@ -183,6 +186,10 @@ def _open(asked: _Asked, scratch: Path, progress: Progress) -> tuple["Suite", Bu
     path = Path(asked.source or "")
     is_suite, is_bundle = (bool(asked.source) and (path / name).is_file() for name in (INDEX, MANIFEST))
     if not (is_suite or is_bundle):
+        try:
+            importlib.import_module("quiree.compiler")
+        except Error as error:  # With the base install, the source is likelier a misspelt bundle.
+            raise Error(f"{path} is not a bundle, and {error}" if asked.source else error) from None
         suite, targets = _compile(asked, scratch, progress)
         return suite, None, targets
     if asked.parameters or asked.tuning or "kernel" in asked.ways:
@@ -196,7 +203,8 @@ def _open(asked: _Asked, scratch: Path, progress: Progress) -> tuple["Suite", Bu
         return Suite(scratch, Index()), bundle, asked.targets
     from quiree.compiler.bench.suites import write_aids
 
-    return write_aids(scratch, bundle, asked.targets, _extras(asked), progress), bundle, asked.targets
+    suite = write_aids(scratch, bundle, asked.targets, asked.patterns, _extras(asked), progress)
+    return suite, bundle, asked.targets
 
 
 def _extras(asked: _Asked) -> "Extras":

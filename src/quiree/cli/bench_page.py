@@ -18,8 +18,9 @@ def check_destinations(page: Path | None, folder: Path | None) -> None:
         raise ArgumentError(f"--svg is {folder}, which is a file; expected a folder")
 
 
-def write(results: Results, page: Path | None, folder: Path | None) -> None:
-    rows: list[Case | Rate] = [*results.rates, *results.cases]
+def write(results: Results, page: Path | None, folder: Path | None) -> list[Path]:
+    """Returns the files that it wrote."""
+    rows = results.rows
     plots = {
         variant: {
             "roofline": bench_plots.roofline(
@@ -30,10 +31,12 @@ def write(results: Results, page: Path | None, folder: Path | None) -> None:
         }
         for variant in results.devices
     }
-    for variant, drawn in plots.items():
-        for kind, plot in drawn.items():
-            if folder and plot:
-                outputs.write_whole(folder / f"{kind}-{symbol_from(variant)}.svg", plot.encode())
+    texts = {
+        folder / f"{kind}-{symbol_from(variant)}.svg": plot
+        for variant, drawn in plots.items()
+        for kind, plot in drawn.items()
+        if folder and plot
+    }
     if page:
         matrix: dict[str, dict[str, Case | Rate]] = {}
         for row in rows:  # Of two runs of one case, a failure shows.
@@ -41,7 +44,9 @@ def write(results: Results, page: Path | None, folder: Path | None) -> None:
             cells[row.variant] = row if row.status == "fail" else cells.get(row.variant, row)
         environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
         template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
-        text = template.render(
+        texts[page] = template.render(
             results=results, matrix=matrix, plots=plots, tables=bench_tables.tables, notes=bench_tables.notes
         )
-        outputs.write_whole(page, text.encode())
+    for path, text in texts.items():
+        outputs.write_whole(path, text.encode())
+    return list(texts)

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from quiree.cli.bench_tables import duration, rate_of
+from quiree.cli.bench_tables import duration, ranked_peers, rate_of
 from quiree.runtime.bench_results import Case, Limits, Rate
 
 _SVG = "http://www.w3.org/2000/svg"
@@ -37,6 +37,10 @@ def _label(name: str) -> str:
     """XML can't hold control characters."""
     plain = "".join(character if character.isprintable() else "?" for character in name)
     return plain if len(plain) <= _LONGEST_LABEL else f"{plain[: _LONGEST_LABEL - 1]}…"
+
+
+def _library(peer: str) -> str:
+    return peer.replace(",", " ").split(" ")[0]
 
 
 def _svg(figure: Figure, tips: dict[str, str]) -> str:
@@ -99,30 +103,24 @@ def roofline(cases: Sequence[Case], limits: Limits) -> str | None:
 @matplotlib.rc_context(_STYLE)
 def against_peers(rows: Sequence[Case | Rate]) -> str | None:
     """For each row, a bar for each peer: its time over ours."""
-    bars = [
-        (row.name, sorted((peer.timing.median / row.seconds, peer.name) for peer in row.peers if peer.timing))
-        for row in rows
-        if row.seconds and row.best_peer
-    ]
+    bars = [(row.name, ranked) for row in rows if (ranked := ranked_peers(row))]
     if not bars:
         return None
-    libraries = dict.fromkeys(
-        name.replace(",", " ").split(" ")[0] for _, ratios in bars for _, name in ratios
-    )
+    libraries = {_library(peer.name) for _, ratios in bars for peer in ratios}
     colors, height = dict(zip(sorted(libraries), itertools.cycle(_COLORS))), 0.0
     figure, middles = Figure((7, 0.6 + 0.17 * sum(len(ratios) + 0.7 for _, ratios in bars))), []
     axes = figure.subplots()
     for _, ratios in bars:
         middles.append(height + (len(ratios) - 1) / 2)
-        for ratio, name in ratios:
-            axes.barh(height, ratio - 1, 0.85, 1, color=colors[name.replace(",", " ").split(" ")[0]])
+        for ratio, name, _ in ratios:
+            axes.barh(height, ratio - 1, 0.85, 1, color=colors[_library(name)])
             text = f"{ratio:.2f}x {_label(name)}"
             axes.annotate(
                 text, (max(ratio, 1), height), (3, 0), textcoords="offset points", va="center", size=8
             )
             height += 1
         height += 0.7
-    every = [ratio for _, ratios in bars for ratio, _ in ratios]
+    every = [peer.ratio for _, ratios in bars for peer in ratios]
     axes.set_xscale("log", base=2)
     axes.set(xlim=(min(*every, 1) / 1.3, max(*every, 2) * 1.3), ylim=(height - 0.7, -1))
     axes.set_xlabel("the peer's time over quiree's: left of the line, the peer wins")

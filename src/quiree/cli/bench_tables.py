@@ -5,12 +5,29 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from quiree.cli.output import print_table, say
-from quiree.runtime.bench_results import KERNEL, Case, Part, Rate, Results, Timing
+from quiree.runtime.bench_results import KERNEL, PORTABLE, Case, Part, Rate, Results, Timing
 
 
 class Table(NamedTuple):
     headings: list[str]
     rows: list[list[str]]
+
+
+class Ranked(NamedTuple):
+    # Its time over ours.
+    ratio: float
+    name: str
+    seconds: float
+
+
+def ranked_peers(row: Case | Rate) -> list[Ranked]:
+    """Only a GPU library's time leaves out the call, so only that is set against our kernel's."""
+    ranked = []
+    for peer in row.peers:
+        ours = row.timing if peer.name == PORTABLE or row.variant.startswith("cpu") else row.best
+        if peer.timing and ours and ours.median:
+            ranked.append(Ranked(peer.timing.median / ours.median, peer.name, peer.timing.median))
+    return sorted(ranked)
 
 
 def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
@@ -59,10 +76,7 @@ def _share(case: Case) -> str:
 
 
 def _peers(row: Case | Rate, show: Callable[[float], str]) -> str:
-    timed = sorted((peer.timing.median, peer.name) for peer in row.peers if peer.timing)
-    return "\n".join(
-        f"{name} {show(time)} ({time / row.seconds:.2f}x)" for time, name in timed if row.seconds
-    )
+    return "\n".join(f"{name} {show(seconds)} ({ratio:.2f}x)" for ratio, name, seconds in ranked_peers(row))
 
 
 def _change(row: Case | Rate) -> str:
@@ -135,7 +149,9 @@ def _parts_table(parts: Sequence[Part]) -> Table:
 def tables(results: Results, variant: str) -> Iterator[Table]:
     if rates := [rate for rate in results.rates if rate.variant == variant]:
         yield _rates_table(rates)
-    for _, parts in itertools.groupby((p for p in results.parts if p.variant == variant), lambda p: p.step):
+    own = (part for part in results.parts if part.variant == variant)
+    # Joined runs may each have a step of one name.
+    for _, parts in itertools.groupby(own, lambda part: (part.step, part.step_seconds)):
         yield _parts_table(list(parts))
     if cases := [case for case in results.cases if case.variant == variant]:
         yield _cases_table(cases)
@@ -147,9 +163,8 @@ def notes(results: Results, variant: str) -> Iterator[str]:
         figures = [rate_of(limits.bandwidth, "B")] if limits.bandwidth else []
         figures += [f"{rate_of(peak, 'FLOP')} in {arithmetic}" for arithmetic, peak in limits.peaks.items()]
         yield f"Limits, from {limits.method}: {', '.join(figures)}."
-    rows: list[Case | Rate] = [*results.rates, *results.cases]
     absent: dict[tuple[str, str, str | None], list[str]] = {}
-    for row in (row for row in rows if row.variant == variant):
+    for row in (row for row in results.rows if row.variant == variant):
         if row.status != "pass":
             yield f"{_failed(row)} {row.name}: {row.reason}"
         for peer in (peer for peer in row.peers if peer.status != "pass"):

@@ -1,40 +1,16 @@
 """`quiree compile` and `quiree quantize`."""
 
-import contextlib
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from quiree.cli.output import Json, Targets, print_json, say, showing_progress
+from quiree.cli.options import Json, Layers, Output, Parameters, SourceName, Targets, Tuning, assignments
+from quiree.cli.output import print_json, say, showing_progress
 from quiree.runtime import bundle
 from quiree.runtime.errors import ArgumentError
 from quiree.runtime.quantize import quantize_checkpoint
-
-Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
-SourceName = Annotated[
-    str, typer.Argument(help="An op, a TOML file, FILE.py:FUNCTION, a model, or a bundle.")
-]
-Parameters = Annotated[
-    list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="`quiree ops` lists an op's.")
-]
-Layers = Annotated[
-    list[str] | None, typer.Option(metavar="PATTERN", help="Only these projections of a model.")
-]
-
-
-def assignments(words: list[str]) -> dict[str, str]:
-    values: dict[str, str] = {}
-    for word in words:
-        name, equals, value = word.partition("=")
-        if not (name and equals):
-            raise ArgumentError(f"expected NAME=VALUE, but got {word!r}")
-        if name in values:
-            raise ArgumentError(f"{name} was given twice")
-        values[name] = value
-    return values
 
 
 def compile(
@@ -53,7 +29,7 @@ def compile(
     keep_ir: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Keep each stage's IR there.")
     ] = None,
-    tuning: Annotated[Path | None, typer.Option(metavar="FILE", help="A file from `quiree tune`.")] = None,
+    tuning: Tuning = None,
     json: Json = False,
 ) -> None:
     """Compile a bundle. The targets default to those that the source names, or else to cpu."""
@@ -65,8 +41,7 @@ def compile(
         *(parameters or ()),
         *(f"{name}={value}" for name, value in options.items() if value is not None),
     ]
-    # What a user's file prints must not mix with the report.
-    with showing_progress() as progress, contextlib.redirect_stdout(sys.stderr):
+    with showing_progress() as progress:
         # Importing JAX takes a second, and a deployment may not have it.
         from quiree.compiler.bundling import Compiled
         from quiree.compiler.sources import read_source

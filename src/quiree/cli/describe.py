@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from quiree.cli.output import Json, Targets, print_json, print_table, say
+from quiree.cli.options import Json, Targets
+from quiree.cli.output import print_json, print_table, say
 from quiree.runtime import trees
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.devices import DRIVERS, Request

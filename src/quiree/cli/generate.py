@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from quiree.cli.output import Json, complain, print_json, printable
+from quiree.cli.options import Json
+from quiree.cli.output import complain, print_json, printable
 from quiree.runtime.errors import ArgumentError
 from quiree.runtime.files import read_text
 from quiree.runtime.model import DEFAULT_MAX_TOKENS, load_model

@@ -1,6 +1,5 @@
 """`quiree kit`."""
 
-import contextlib
 import re
 import shlex
 import sys
@@ -9,9 +8,8 @@ from typing import Annotated
 
 import typer
 
-from quiree.cli.bench import Tuning
-from quiree.cli.build import Output
-from quiree.cli.output import Json, Targets, print_json, say, showing_progress
+from quiree.cli.options import Json, Output, Targets, Tuning
+from quiree.cli.output import print_json, say, showing_progress
 from quiree.runtime.errors import ArgumentError
 
 
@@ -41,7 +39,7 @@ def kit(
     """
     if not re.fullmatch(r"3\.[0-9]{1,2}", python):
         raise ArgumentError(f"--python is {python!r}; expected a version such as 3.12")
-    with showing_progress() as progress, contextlib.redirect_stdout(sys.stderr):
+    with showing_progress() as progress:
         from quiree.compiler.bench.kits import write_kit
         from quiree.compiler.tuning_files import with_tuning
         from quiree.runtime.bench.measuring import check_can_time

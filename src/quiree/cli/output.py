@@ -1,15 +1,14 @@
-"""What the commands share: options, tables, JSON and progress. Users' text is never read as markup."""
+"""What the commands print: tables, JSON and progress. Users' text is never read as markup."""
 
 import json
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Annotated, Any
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
 
 import msgspec
-import typer
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
@@ -18,14 +17,6 @@ from rich.table import Table
 from rich.text import Text
 
 from quiree.runtime.parity import Progress
-
-Json = Annotated[bool, typer.Option("--json", help="Print JSON for a program to read.")]
-Targets = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--target", "-t", metavar="TARGET", help="Such as cpu, vulkan or cuda:sm_90. May be repeated."
-    ),
-]
 
 _SECONDS_BETWEEN_LINES = 3
 # Control characters but for tab and newline, and those that reverse the text after them.
@@ -65,12 +56,16 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """A bar on a terminal's stderr, and in a log, a line every few seconds."""
+    """A bar on a terminal's stderr, and in a log, a line every few seconds.
+
+    Meanwhile, what a user's file prints goes to stderr too, so that it does not mix with the report.
+    """
     console, last_line = Console(stderr=True), time.monotonic()
     columns = TimeElapsedColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
-    with Bar(
+    bar = Bar(
         *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
-    ) as bar:
+    )
+    with bar, redirect_stdout(sys.stderr):
         task = bar.add_task("starting", total=None)
 
         def report(step: str, done: int, total: int) -> None:

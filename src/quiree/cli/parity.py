@@ -9,7 +9,8 @@ import msgspec
 import typer
 from rich.text import Text
 
-from quiree.cli.output import Json, Targets, print_json, print_table, say, showing_progress
+from quiree.cli.options import Json, Targets
+from quiree.cli.output import print_json, print_table, say, showing_progress
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.errors import ArgumentError
 from quiree.runtime.parity import Report, Row, check_bundle

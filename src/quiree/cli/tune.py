@@ -1,17 +1,15 @@
 """`quiree tune`."""
 
-import contextlib
 import math
 import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from quiree.cli.build import Layers, Parameters, SourceName, assignments
-from quiree.cli.output import Json, print_json, print_table, say, showing_progress
+from quiree.cli.options import Json, Layers, Parameters, SourceName, assignments
+from quiree.cli.output import print_json, print_table, say, showing_progress
 from quiree.runtime import bundle
 from quiree.runtime.errors import ArgumentError
 
@@ -53,7 +51,7 @@ def tune(
     if candidates:
         bundle.check_destination(candidates)
     notes: list[str] = []
-    with showing_progress() as progress, contextlib.redirect_stdout(sys.stderr):
+    with showing_progress() as progress:
         from quiree.compiler.sources import read_source
         from quiree.compiler.tuner import elsewhere
         from quiree.compiler.tuner.devices import variant_elsewhere, variant_here
@@ -82,7 +80,7 @@ def tune(
     file = shlex.quote(str(output))
     if candidates:
         folder = shlex.quote(str(candidates))
-        say(f"Wrote {candidates}: {count} candidates for {variant.name}.")
+        say(f"Wrote {candidates}: {count} candidate{'s' * (count != 1)} for {variant.name}.")
         say(f"On the device: quiree bench {folder} --json > timings.json")
         say(f"Then here: quiree tune {folder} --results timings.json -o {file}")
     else:
