@@ -5,6 +5,12 @@ import threading
 
 from quiree.runtime.checks import check_positive
 from quiree.runtime.errors import ArgumentError, OutOfPagesError
+from quiree.runtime.integers import ceil_div
+
+
+def _check_table(table: object) -> None:
+    if not isinstance(table, list):
+        raise ArgumentError(f"table is a {type(table).__name__}; expected a list, which is changed in place")
 
 
 class PageAllocator:
@@ -23,10 +29,11 @@ class PageAllocator:
         return len(self._free)
 
     def needed(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return ceil_div(tokens, self.page_size)
 
     def grow(self, table: list[int], tokens: int) -> None:
         """Appends pages until `table` holds `tokens` tokens. If too few are free, it takes none."""
+        _check_table(table)
         missing = self.needed(check_positive("tokens", tokens)) - len(table)
         with self._lock:
             if missing > self.free:
@@ -40,6 +47,7 @@ class PageAllocator:
 
     def release(self, table: list[int]) -> None:
         """Frees the pages of `table`, and empties it."""
+        _check_table(table)
         with self._lock:
             if len(self._taken.intersection(table)) < len(table):
                 page = next(p for at, p in enumerate(table) if p not in self._taken or p in table[:at])

@@ -21,8 +21,8 @@ TOKENIZER = "tokenizer.json"
 Messages = Sequence[Mapping[str, Any]]
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-# A few tokens of a prompt tell a decoder whether the next begins with a space.
-_CONTEXT_TOKENS = 8
+# What decoding gives for bytes that are not, or not yet, a whole character.
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class _Ends(msgspec.Struct):
@@ -61,9 +61,8 @@ def read_tokenizer(folder: Path) -> tuple[dict[str, bytes], ChatTemplate | None]
     """The files for a bundle to carry, and the chat template. A model may have neither."""
     files = {}
     if _is_listed(folder / TOKENIZER):
-        read_json(
-            folder / TOKENIZER
-        )  # A file that was cut short is refused now, and not at the first prompt.
+        # A file that was cut short is refused now, and not at the first prompt.
+        read_json(folder / TOKENIZER)
         files[TOKENIZER] = read_text(folder / TOKENIZER).encode()
     settings = _optional_json(folder / "special_tokens_map.json") | _optional_json(
         folder / "tokenizer_config.json"
@@ -109,19 +108,32 @@ class Tokenizer:
 
     def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text as the tokens come, in whole characters. It continues that of the tokens `after`."""
-        from tokenizers.decoders import DecodeStream
-
-        stream = DecodeStream(list(after[-_CONTEXT_TOKENS:]), skip_special_tokens=True)
+        # The library's DecodeStream raises at a stray byte, and may repeat the text of `after`.
+        shown, held = list(after), list[int]()
         for token in tokens:
-            with explaining("can't decode the tokens"):
-                piece = stream.step(self._tokenizer, token)
-            if piece:
+            held.append(token)
+            piece = self._added(shown, held)
+            if piece and not piece.endswith(_BROKEN):
                 yield piece
+                shown, held = held, []
+        if held and (piece := self._added(shown, held).rstrip(_BROKEN)):
+            yield piece
+
+    def _added(self, shown: list[int], held: list[int]) -> str:
+        """The text of `held`. Earlier tokens decide whether it begins with a space, or ends a character."""
+        before, text = self.decode(shown), self.decode(shown + held)
+        for start in (before, before.rstrip(_BROKEN)):
+            if text.startswith(start):
+                return text.removeprefix(start)
+        return self.decode(held)  # A stray byte spoils the byte tokens before it too.
 
     def chat(self, messages: Messages, **variables: Any) -> list[int]:
         """The prompt for the assistant's next turn. The template also gets `variables`, such as `tools`."""
         if self._chat is None:
             raise ArgumentError("the model has no chat template; give it plain text or token ids")
+        if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+            raise ArgumentError(f"messages is a {type(messages).__name__}; expected a list of dicts")
+        messages = list(messages)
         for number, message in enumerate(messages):
             if (
                 not isinstance(message, Mapping)
@@ -139,15 +151,26 @@ class Tokenizer:
 
 @functools.cache
 def _compiled(source: str) -> Any:
-    """Templates are written for the settings, filter and functions that transformers gives them."""
+    """Templates are written for the settings, tag, filter and functions that transformers gives them."""
     with needs_extra("models", "a chat template"):
+        from jinja2 import ext, nodes
+        from jinja2.parser import Parser
         from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(ext.Extension):
+        """Marks the assistant's text for training, and changes none of it."""
+
+        tags = {"generation"}  # noqa: RUF012  Jinja declares it so.
+
+        def parse(self, parser: Parser) -> nodes.Node:
+            line = next(parser.stream).lineno
+            return nodes.Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
 
     def refuse(message: str) -> NoReturn:
         raise ArgumentError(f"the model's chat template refuses these messages: {message}")
 
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     return sandbox.from_string(source, {"raise_exception": refuse, "strftime_now": time.strftime})

@@ -16,6 +16,7 @@ from quiree.runtime.sampling import Sampling
 from quiree.runtime.tokenizer import TOKENIZER, Tokenizer, read_end_tokens, read_tokenizer
 
 YARN = {"type": "yarn", "factor": 4.0}
+WORD = 256
 
 
 @pytest.mark.parametrize(
@@ -130,6 +131,10 @@ def test_the_allocator_gives_each_page_once_and_the_lowest_first():
     for table in [2, 2], [2, 4]:
         with pytest.raises(quiree.ArgumentError, match=f"page {table[1]}"):
             pages.release(table)
+    for table in np.array([2]), (2,):
+        for change in pages.release, lambda table: pages.grow(table, 8):
+            with pytest.raises(quiree.ArgumentError, match="expected a list"):
+                change(table)
     pages.release(first)
     pages.grow(second, 12)
     assert (first, second, pages.free) == ([], [2, 0, 1], 2)
@@ -188,6 +193,42 @@ def test_streamed_text_comes_in_whole_characters():
     assert "".join(tokenizer.pieces(tokens[4:], after=tokens[:4])) == "天空🙂"
     with pytest.raises(quiree.ArgumentError, match="surrogates"):
         tokenizer.encode("\udc80")
+
+
+@pytest.mark.parametrize(
+    ("after", "tokens", "pieces"),
+    [
+        ([*"天空天".encode()], [WORD, WORD], [" x", " x"]),
+        ([WORD, *"é".encode()[:1]], [*"é".encode()[1:], WORD], ["é", " x"]),
+        ([], [WORD, *b"\n\xf0", WORD, *"天".encode()], ["x", "\n", "\ufffd x", "天"]),
+        ([], [WORD, *b"\xf0", WORD, *"天".encode()[:2]], ["x", "\ufffd x"]),
+    ],
+)
+def test_byte_tokens_neither_repeat_the_prompt_nor_end_the_answer(after, tokens, pieces):
+    """Mistral's and Llama 2's tokenizers spell rare characters with these."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁x": WORD}
+    made, steps = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])), tokenizers.decoders
+    made.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    assert list(Tokenizer(made.to_str().encode(), None).pieces(tokens, after)) == pieces
+
+
+def test_an_answer_that_ends_inside_a_character_keeps_the_text_before_it():
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({"caf": 0, "fÃ": 1}, []))
+    made.decoder = tokenizers.decoders.ByteLevel()
+    assert list(Tokenizer(made.to_str().encode(), None).pieces([0, 1])) == ["caf", "f"]
+
+
+def test_messages_may_come_from_any_iterable():
+    tokenizer = byte_tokenizer(
+        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+    )
+    messages = [{"role": "user", "content": "hi"}]
+    assert tokenizer.decode(tokenizer.chat(iter(messages))) == "hi"
+    for wrong in (None, "hi", messages[0]):
+        with pytest.raises(quiree.ArgumentError, match="expected a list of dicts"):
+            tokenizer.chat(wrong)
 
 
 def test_a_chat_template_gets_what_transformers_gives_it():
