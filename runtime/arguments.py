@@ -69,9 +69,12 @@ def scalar_array(value: Any, name: str, dtype: Any = None) -> Any:
     if isinstance(value, float):
         return np.array(value, F32)
     if isinstance(value, int) or (isinstance(value, np.integer) and value.itemsize == 8):
-        if not -(2**31) <= value < 2**31:
-            raise ArgumentError(f"{name} is {value}, which does not fit an int32")
-        return np.array(value, I32)
+        whole = dtype if dtype is not None and dtype.kind in "iu" else I32
+        if not np.iinfo(whole).min <= value <= np.iinfo(whole).max:
+            raise ArgumentError(
+                f"{name} is {value}, which does not fit {'an' if whole.kind == 'i' else 'a'} {whole}"
+            )
+        return np.array(value, whole)
     return value
 
 

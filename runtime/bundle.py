@@ -16,6 +16,7 @@ from quiree.runtime import files, outputs
 from quiree.runtime.errors import ArgumentError, BundleError
 from quiree.runtime.manifest import FORMAT, Manifest
 from quiree.runtime.manifest_checks import check_manifest
+from quiree.runtime.model_folders import CONFIG
 from quiree.runtime.tensor_files import TensorFile
 from quiree.runtime.weights import Weights
 
@@ -57,7 +58,12 @@ def _what_it_is(folder: Path) -> str:
         return f"it is {files.kind_of_file(folder)}, and a bundle is a folder that `quiree compile` wrote"
     except (OSError, ValueError) as error:
         return f"it can't be read: {getattr(error, 'strerror', error)}"
-    return f"its {MANIFEST} is not a file that can be read" if MANIFEST in names else f"it has no {MANIFEST}"
+    if MANIFEST in names:
+        return f"its {MANIFEST} is not a file that can be read"
+    if CONFIG in names:
+        command = shlex.join(["quiree", "compile", str(folder), "-o", "NEW"])
+        return f"it is a checkpoint; compile it first: {command}"
+    return f"it has no {MANIFEST}"
 
 
 def _read_manifest(path: Path) -> tuple[dict[str, Any], Manifest]:
@@ -67,6 +73,8 @@ def _read_manifest(path: Path) -> tuple[dict[str, Any], Manifest]:
         raise BundleError(f"{error}. If it is damaged, {_REMEDY}") from None
     try:
         fields = msgspec.json.decode(text, type=dict[str, Any])
+        if not fields.keys() & {"iree", "programs", "checksum"}:
+            raise BundleError(f"{path.parent} is not a bundle: `quiree compile` did not write its {MANIFEST}")
         if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
             raise BundleError(
                 f"{path} has format {fields['format']}, but this quiree reads up to {FORMAT}; upgrade it"
@@ -80,19 +88,20 @@ class Bundle:
     """An opened bundle. Each file is verified before its first use."""
 
     def __init__(self, folder: files.PathLike, *, to_rebuild: bool = False) -> None:
-        if not isinstance(folder, str | os.PathLike):
-            raise ArgumentError(f"a bundle is named by its folder's path, not by {folder!r}")
-        self.folder = Path(folder)
+        self.folder = files.user_path("the bundle's folder", folder)
         path = self.folder / MANIFEST
         if not os.path.isfile(path):  # noqa: PTH113  Path's own raises where the folder can't be read.
             raise BundleError(f"{self.folder} is not a bundle: {_what_it_is(self.folder)}")
+        # Files are read at their first use, when the current folder may be another.
+        self._absolute = self.folder.absolute()
         fields, self.manifest = _read_manifest(path)
         if self.manifest.iree != IREE_VERSION and not to_rebuild:
             raise BundleError(
                 f"{path} was built for IREE {self.manifest.iree}, but this runtime has {IREE_VERSION}; "
                 f"rebuild it: {self.rebuild_command()}"
             )
-        if fields.get("checksum") != _seal(fields):
+        self.checksum = _seal(fields)
+        if fields.get("checksum") != self.checksum:
             raise _damaged(path, "its checksum does not match")
         try:
             check_manifest(self.manifest)
@@ -127,7 +136,7 @@ class Bundle:
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:
-        path = files.member(self.folder, name)
+        path = files.member(self._absolute, name)
         try:
             yield path
         except OSError as error:
@@ -135,7 +144,7 @@ class Bundle:
 
     def _compare(self, name: str, digest: str) -> None:
         if digest != self.manifest.files.get(name):
-            path = self.folder / name
+            path = self._absolute / name
             with path.open("rb") as file:
                 if file.read(len(files.LFS_POINTER)) == files.LFS_POINTER:
                     raise BundleError(f"{path} is {files.IN_LFS}")
@@ -152,13 +161,13 @@ def _is_only_a_bundle(folder: Path) -> bool:
 
 def check_destination(destination: files.PathLike) -> None:
     """Refuses now what `writing` would refuse after the work."""
-    outputs.check_replaceable(Path(destination), _is_only_a_bundle, _KIND)
+    outputs.check_replaceable(files.user_path("the output", destination), _is_only_a_bundle, _KIND)
 
 
 @contextmanager
 def writing(destination: files.PathLike, manifest: Manifest) -> Iterator[Path]:
     """Yields a folder for the bundle's files, then adds the manifest and moves the whole into place."""
-    with outputs.replacing(Path(destination), _is_only_a_bundle, _KIND) as folder:
+    with outputs.replacing(files.user_path("the output", destination), _is_only_a_bundle, _KIND) as folder:
         yield folder
         digests = {path.name: _digest(path) for path in sorted(folder.iterdir())}
         fields = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(manifest, files=digests)))

@@ -19,8 +19,16 @@ IN_LFS = "a Git LFS pointer, not the file itself; run `git lfs pull` in its repo
 PathLike = str | os.PathLike[str]
 
 
+def user_path(name: str, path: PathLike) -> Path:
+    """With `~` for the home folder, which no shell has replaced in a Python string or a Dockerfile."""
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise ArgumentError(f"{name} is {path!r}; expected a path")
+    return Path(os.path.expanduser(path))  # noqa: PTH111  Path's own raises on an unknown user.
+
+
 def cache_folder(section: str) -> Path:
-    return Path(os.environ.get("QUIREE_CACHE") or platformdirs.user_cache_dir("quiree"), section)
+    root = os.environ.get("QUIREE_CACHE") or platformdirs.user_cache_dir("quiree")
+    return user_path("QUIREE_CACHE", root) / section
 
 
 def remember(path: Path, content: bytes) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from iree._runtime import libs
 
+from quiree.runtime.errors import TargetError
 from quiree.runtime.vulkan_matrices import matrix_features
 
 _COMPUTE_STAGE = 0x20
@@ -26,9 +27,13 @@ TPU_GENERATIONS = {
 @functools.cache
 def cpu_features() -> frozenset[str]:
     """The architecture, and its extensions under LLVM's names."""
-    report = subprocess.run(
-        [Path(libs.library_path, "iree-cpuinfo")], capture_output=True, text=True, check=True
-    )
+    program = Path(libs.library_path, "iree-cpuinfo")
+    try:
+        report = subprocess.run([program], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:  # Zipping an install loses its permissions.
+        raise TargetError(
+            f"can't learn what the CPU supports: {error}; {program} must be able to run"
+        ) from None
     machine = platform.machine().lower()
     architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
     return frozenset([architecture, *re.findall(r"^(\S+)\s+1$", report.stdout, re.MULTILINE)])

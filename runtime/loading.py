@@ -105,7 +105,7 @@ def _entries_to_check(manifest: Manifest, build: Build) -> list[str]:
 
 def _open_checked(bundle: Bundle, build: Build, device: Device) -> Module:
     manifest, module = bundle.manifest, open_build(bundle, build, device)
-    key = hashlib.sha256("\n".join([*manifest.files.values(), build.variant, device.identity]).encode())
+    key = hashlib.sha256("\n".join([bundle.checksum, build.variant, device.identity]).encode())
     record = files.cache_folder("verdicts") / key.hexdigest()
     if files.recall(record) == b"pass":
         return module

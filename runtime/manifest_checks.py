@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from quiree.runtime import trees
 from quiree.runtime.devices import DRIVERS
 from quiree.runtime.errors import ArgumentError, about, unknown_name
+from quiree.runtime.guards import paged_sequences
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.limits import MAX_BUCKETS, MAX_ENTRIES, check_count, check_size
-from quiree.runtime.manifest import Build, Entry, Manifest, Signature
+from quiree.runtime.manifest import Build, Entry, Manifest, ModelInfo, Signature
 from quiree.runtime.quantized import RECORDS
 from quiree.runtime.samples import Sample
 from quiree.runtime.trees import Record, Tensor, Tree
@@ -24,6 +26,8 @@ def check_manifest(manifest: Manifest) -> None:
         with about(f"entry {name!r}"):
             _check_known("program", entry.program, manifest.programs)
             _check_entry(entry, manifest.programs[entry.program])
+    if manifest.model:
+        _check_model(manifest.model, manifest.programs.values())
     symbols = {symbol for name, signature in manifest.programs.items() for symbol in signature.symbols(name)}
     for build in manifest.builds:
         with about(f"build {build.variant!r}"):
@@ -61,7 +65,7 @@ def _check_signature(signature: Signature) -> None:
     buckets, parameters = signature.buckets, signature.parameters
     check_count("buckets", len(buckets), MAX_BUCKETS)
     _require(list(buckets) == sorted(set(buckets)), "its buckets do not ascend")
-    _require(bool(buckets) or not any(p.rows for p in parameters), "it has rows but no buckets")
+    _require(bool(buckets) == any(p.rows for p in parameters), "it has only one of rows and buckets")
     for tree in (signature.result, *(parameter.tree for parameter in parameters)):
         _check_tree(tree)
     leaves = range(len(signature.leaves()))
@@ -70,6 +74,10 @@ def _check_signature(signature: Signature) -> None:
     _require(
         all(leaf in leaves for leaf in named) and all(leaf in results for leaf in signature.aliases),
         "a guard or an alias names a leaf that it lacks",
+    )
+    donated = [parameter.donated for parameter, _ in signature.leaves()]
+    _require(
+        all(donated[leaf] for leaf in signature.aliases.values()), "an alias names a leaf that is not donated"
     )
 
 
@@ -83,6 +91,19 @@ def _check_entry(entry: Entry, signature: Signature) -> None:
         for sample in entry.check.inputs:
             if isinstance(sample, Sample):
                 _check_tree(sample.tensor)
+
+
+def _check_model(info: ModelInfo, signatures: Iterable[Signature]) -> None:
+    """The guard on the page tables records the sizes that were compiled."""
+    for signature in signatures:
+        for guard in signature.guards:
+            if guard.check == paged_sequences.__name__:
+                leaves, table = signature.leaves(), (info.sequences, ceil_div(info.context, info.page_size))
+                _require(
+                    (guard.limits.get("pages"), guard.limits.get("page_size")) == (info.pages, info.page_size)
+                    and any(leaves[at][1].shape == table for at in guard.leaves),
+                    "its model's context, sequences or pages are not those of its programs",
+                )
 
 
 def _check_build(build: Build, symbols: set[str]) -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from quiree.runtime import arguments, dlpack, trees
+from quiree.runtime import arguments, declarations, dlpack, trees
 from quiree.runtime.arrays import DeviceArray, PackedWeight, to_host
 from quiree.runtime.calls import EntryPoint, Program, packing_program
 from quiree.runtime.devices import Device
@@ -27,6 +27,7 @@ class Module:
     ) -> None:
         self._manifest, self._build, self._weights = manifest, build, weights
         self._executable = Executable(vmfb, device)
+        declarations.check_symbols(self._executable, build)
         self._programs: dict[str, Program] = {}
         self._entries: dict[str, EntryPoint] = {}
 
@@ -56,8 +57,13 @@ class Module:
 
     def _put(self, value: Any, name: str) -> Any:
         device = self._executable.device
-        resident = value.data if isinstance(value, PackedWeight) else value
-        if isinstance(resident, DeviceArray) and resident.device is device:
+        if isinstance(value, PackedWeight):
+            if value.data.device is not device or value.layout != self._build.layout:
+                raise ArgumentError(
+                    f"{name} was repacked for another target or variant; put the weight that it came from"
+                )
+            return value
+        if isinstance(value, DeviceArray) and value.device is device:
             return value
         if isinstance(value, AffineWeight) and self._build.layout:
             return self._pack(value, name, self._build.layout)
@@ -81,8 +87,9 @@ class Module:
             raise ArgumentError(
                 f"{name} is {trees.show(record)}; the weights that this module takes are {taken}"
             )
-        entry = EntryPoint(name, packing_program(self._executable, self._build, packer))
-        return PackedWeight.of(packer.weight, layout, entry(*weight.arrays()))
+        program = packing_program(self._executable, self._build, packer)
+        declarations.check_program(program, self._build)
+        return PackedWeight.of(packer.weight, layout, EntryPoint(name, program)(*weight.arrays()))
 
     def _open(self, name: str) -> EntryPoint:
         entry = self._manifest.entries.get(name)
@@ -90,7 +97,9 @@ class Module:
             raise UnknownEntryError(str(unknown_name("entry", name, self)))
         signature = self._manifest.programs[entry.program]
         if entry.program not in self._programs:
-            self._programs[entry.program] = Program(self._executable, self._build, entry.program, signature)
+            program = Program(self._executable, self._build, entry.program, signature)
+            declarations.check_program(program, self._build)
+            self._programs[entry.program] = program
         bound = []
         for parameter, leaves in zip(signature.parameters[-len(entry.bound) :], entry.bound, strict=False):
             bound.append(self._held(trees.unflatten(parameter.tree, leaves)))

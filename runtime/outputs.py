@@ -73,7 +73,16 @@ def write_whole(path: Path, content: bytes) -> None:
         final.parent.mkdir(parents=True, exist_ok=True)
         with scratch(final.parent) as work:
             (work / _NEW).write_bytes(content)
+            _inherit_access(work / _NEW, final)
             (work / _NEW).replace(final)
+
+
+def _inherit_access(new: Path, earlier: Path) -> None:
+    """What was private stays so. There may be no earlier one, or a file system without permissions."""
+    with suppress(OSError):
+        shutil.copymode(earlier, new)
+        if sys.platform != "win32":
+            os.chown(new, -1, earlier.stat().st_gid)
 
 
 def check_replaceable(destination: Path, is_ours: Callable[[Path], bool], kind: str) -> None:
@@ -87,6 +96,10 @@ def check_replaceable(destination: Path, is_ours: Callable[[Path], bool], kind: 
         if final.exists() and not (final.is_dir() and (not any(final.iterdir()) or is_ours(final))):
             raise ArgumentError(
                 f"{destination} exists and holds more than {kind}; move it or choose another output"
+            )
+        if os.path.ismount(final):  # As a container's volume is.
+            raise ArgumentError(
+                f"{destination} is a mount point, so it can't be replaced; choose a folder inside it"
             )
         for folder in (next(filter(Path.exists, final.parents)), *filter(Path.exists, [final])):
             if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
@@ -103,6 +116,7 @@ def replacing(destination: Path, is_ours: Callable[[Path], bool], kind: str) -> 
         with scratch(final.parent) as work:
             draft = work / _NEW
             draft.mkdir()
+            _inherit_access(draft, final)
             yield draft
             check_replaceable(destination, is_ours, kind)
             if not _exchange(draft, final):

@@ -16,7 +16,7 @@ from quiree.runtime.checkpoint_writer import ShardWriter, is_written_checkpoint,
 from quiree.runtime.checks import check_choice, check_dtype, check_shape
 from quiree.runtime.dtypes import F32, FLOATS, U8, U32, HostArray
 from quiree.runtime.errors import ArgumentError, about
-from quiree.runtime.files import PathLike, read_bytes, read_text
+from quiree.runtime.files import PathLike, read_bytes, read_text, user_path
 from quiree.runtime.model_folders import COMPANIONS, CONFIG, list_folder
 from quiree.runtime.outputs import check_replaceable, replacing
 from quiree.runtime.quantized import BITS, GROUP_SIZES, AffineWeight, check_affine_format
@@ -130,7 +130,7 @@ def quantize_checkpoint(
     check_choice("bits", bits, BITS)
     check_choice("group_size", group_size, GROUP_SIZES)
     default = {"bits": int(bits), "group_size": int(group_size)}
-    destination = Path(os.path.expanduser(output))  # noqa: PTH111  Path's own raises on an unknown user.
+    destination = user_path("output", output)
     with suppress(OSError):
         if isinstance(model, str | os.PathLike) and Path(model).exists() and destination.samefile(model):
             raise ArgumentError(f"the output {destination} is the model itself; choose another output")

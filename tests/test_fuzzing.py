@@ -64,6 +64,11 @@ def bundle(tmp_path):
     return Path(shutil.copytree(FIXTURES / "bundle-1", tmp_path / "bundle"))
 
 
+def make_runnable(bundle):
+    if quiree_command("parity", bundle, "-t", "cpu").status:  # It is for another CPU, or an earlier IREE.
+        assert quiree_command("compile", bundle, "-t", "cpu", "-o", bundle).status == 0
+
+
 def test_a_thousand_corruptions_are_each_refused_by_name(bundle):
     """By a command that needs the file. In a process of its own, since a damaged VMFB can kill one."""
     program = """
@@ -94,8 +99,7 @@ def test_a_thousand_corruptions_are_each_refused_by_name(bundle):
             refused += 1
         path.write_bytes(whole)
     """
-    if quiree_command("parity", bundle, "-t", "cpu").status:  # It is for another CPU, or an earlier IREE.
-        assert quiree_command("compile", bundle, "-t", "cpu", "-o", bundle).status == 0
+    make_runnable(bundle)
     ended = python(program, bundle, cwd=Path(__file__).parent)
     assert ended.status == 0, ended.err
 
@@ -146,6 +150,60 @@ def test_a_manifests_parts_must_agree(bundle, old, new, message):
     reseal(bundle)
     with pytest.raises(quiree.BundleError, match=f"manifest.json is damaged .*{message}"):
         Bundle(bundle, to_rebuild=True)
+
+
+@pytest.mark.parametrize("size", ["context", "sequences", "pages", "page_size"])
+def test_a_models_sizes_must_be_those_of_its_programs(tmp_path, size):
+    path = Path(shutil.copy(FIXTURES / "model-1" / "manifest.json", tmp_path))
+    info = json.loads(path.read_text())["model"]
+    reseal(tmp_path, model=info | {size: 2 * info[size]})
+    with pytest.raises(quiree.BundleError, match="are not those of its programs"):
+        Bundle(tmp_path, to_rebuild=True)
+
+
+def test_a_manifest_that_disagrees_with_its_vmfb_is_refused(bundle):
+    """In a process of its own, since a call with the wrong buffers can kill one."""
+    program = """
+    import json, pathlib, sys
+    import quiree
+    from checkpoints import reseal
+    from quiree.runtime.bundle import Bundle
+    from quiree.runtime.parity import check_bundle
+
+    folder = pathlib.Path(sys.argv[1])
+    whole = json.dumps(json.loads((folder / "manifest.json").read_text()))
+    for changes, message in json.loads(sys.argv[2]):
+        text = whole
+        for old, new in changes.items():
+            assert old in text, old
+            text = text.replace(old, new)
+        (folder / "manifest.json").write_text(text)
+        reseal(folder)
+        try:
+            check_bundle(Bundle(folder), ["cpu"])
+            print(changes, "was taken")
+        except quiree.BundleError as error:
+            if message not in str(error):
+                print(changes, error)
+    """
+    result = '{"type": "tensor", "shape": [2, 32], "element": "bf16"}'
+    new_kv = '[3, 2, 8], "element": "bf16"}, "donated": '
+    cases = [
+        ({result: result.replace("32", "8")}, "result 0 of project_2 is tensor<2x32xbf16>, not bf16[2,8]"),
+        ({result: result.replace("32", "64")}, "not bf16[2,64]"),
+        ({result: result.replace("bf16", "f16")}, "not f16[2,32]"),
+        ({"[2, 64]": "[2, 32]"}, "input 0 of project_2"),
+        ({"[32, 2]": "[32, 1]"}, "input 1 of _pack_0"),
+        ({'"buckets": [2]': '"buckets": [4]', '"project_2"': '"project_4"'}, "no function 'project_4'"),
+        ({'"_pack_0"': '"_pack_9"'}, "no function '_pack_9'"),
+        ({'"rows": true': '"rows": false'}, "only one of rows and buckets"),
+        ({'{"0": 2}': "{}"}, "write updates other arguments"),
+        ({'{"0": 2}': '{"0": 0}', f"{new_kv}false": f"{new_kv}true"}, "write updates other arguments"),
+        ({'"donated": true': '"donated": false'}, "a leaf that is not donated"),
+    ]
+    make_runnable(bundle)
+    ended = python(program, bundle, json.dumps(cases), cwd=Path(__file__).parent)
+    assert (ended.status, ended.out) == (0, ""), ended.err
 
 
 def toml(value):
