@@ -1,5 +1,6 @@
 """From the name that a user gives a model to a folder, by way of the Hugging Face Hub if need be."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -7,12 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from quiree.runtime.errors import ArgumentError, Error, about, needs_extra
-from quiree.runtime.files import PathLike, kind_of_file, nearest_path
+from quiree.runtime.files import PathLike, kind_of_file, nearest_path, user_path
 from quiree.runtime.mlx_config import parse_quantization
-from quiree.runtime.model_folders import COMPANIONS, CONFIG, INDEX, check_listing, read_json
+from quiree.runtime.model_folders import COMPANIONS, CONFIG, INDEX, check_listing, read_index, read_json
 
 _HUB_PREFIX = "hf://"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_PAGE = re.compile(rf"(?:https?://)?(?:huggingface|hf)\.co/({_HUB_ID.pattern})", re.ASCII)
 _DOWNLOADED = [CONFIG, INDEX, "model.safetensors", "model-*.safetensors", *COMPANIONS]
 
 
@@ -24,12 +26,12 @@ def find_model(model: PathLike) -> Path:
     if name.startswith(_HUB_PREFIX):
         return _download(name.removeprefix(_HUB_PREFIX))
     try:
-        path = Path(name).expanduser()
+        path = user_path("model", name)
         if path.is_dir():
             return path.absolute()
         exists, parent_exists = path.exists(), path.parent.is_dir()
-    except (OSError, RuntimeError) as error:
-        raise ArgumentError(f"can't read {name}: {getattr(error, 'strerror', error)}") from None
+    except OSError as error:
+        raise ArgumentError(f"can't read {name}: {error.strerror}") from None
     if exists:
         kind = kind_of_file(path)
         raise ArgumentError(f"{name} is {kind}; expected a folder with {CONFIG} and safetensors files")
@@ -42,6 +44,8 @@ def _hints(name: str, path: Path) -> str:
     hints = nearest_path(path)
     if _HUB_ID.fullmatch(name):
         hints += f"; for the Hugging Face model of that name, write {_HUB_PREFIX}{name}"
+    elif page := _HUB_PAGE.match(name):
+        hints += f"; for the Hugging Face model at that address, write {_HUB_PREFIX}{page[1]}"
     elif "/" not in name:
         hints += "; a Hugging Face id has the form owner/name"
     return hints
@@ -57,6 +61,11 @@ def _download(model_id: str) -> Path:
         with suppress(RemoteEntryNotFoundError):
             parse_quantization(read_json(Path(huggingface_hub.hf_hub_download(model_id, CONFIG))))
         folder = Path(huggingface_hub.snapshot_download(model_id, allow_patterns=_DOWNLOADED))
+        shards = {name for name in read_index(folder).values() if name.endswith(".safetensors")}
+        if other_names := [glob.escape(name) for name in shards if not (folder / name).exists()]:
+            folder = Path(
+                huggingface_hub.snapshot_download(model_id, allow_patterns=[*_DOWNLOADED, *other_names])
+            )
         if not any(folder.glob("*.safetensors")):  # Only the Hub knows what is there instead.
             check_listing(huggingface_hub.list_repo_files(model_id))
     return folder

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from quiree.runtime.checks import check_choice
-from quiree.runtime.errors import ArgumentError, about
+from quiree.runtime.errors import ArgumentError, about, suggestion, unknown_name
 from quiree.runtime.quantized import BITS, GROUP_SIZES
 
 # What MLX takes for a null or missing field, even where the top level has another value.
@@ -58,12 +58,16 @@ def parse_quantization(config: Mapping[str, Any]) -> Quantization:
             continue
         with about(f"{key}[{path!r}]"):
             if isinstance(value, dict):
+                for field in value:
+                    if field not in _FIELDS and suggestion(field, _FIELDS):
+                        raise unknown_name("key", field, _FIELDS)
                 overrides[path] = _setting(value)
             elif isinstance(value, bool | None):
                 overrides[path] = default if value else False
             else:
                 raise ArgumentError(
                     f"the override is {value!r}; expected true, false or an object with bits and group_size"
+                    + suggestion(path, _FIELDS)
                 )
     return Quantization(default, overrides)
 

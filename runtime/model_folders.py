@@ -22,6 +22,10 @@ COMPANIONS = (
 
 _SHARD = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
 _METHOD_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
+_OTHER_FOLDERS = {
+    "adapter_config.json": "an adapter, such as a LoRA; merge it into its base model first",
+    "blobs": "a model's place in the Hugging Face cache; give its id, or a folder inside snapshots",
+}
 
 
 def shard_names(count: int) -> list[str]:
@@ -53,6 +57,8 @@ def check_listing(files: Collection[str]) -> None:
             raise ArgumentError(f"{CONFIG} is missing; copy it from where the weights came from")
         return
     for name in files:
+        if name in _OTHER_FOLDERS:
+            raise ArgumentError(f"this is {_OTHER_FOLDERS[name]}")
         if name in _METHOD_FILES:
             raise other_method(_METHOD_FILES[name])
     for name in files:
@@ -70,10 +76,10 @@ def check_listing(files: Collection[str]) -> None:
 def locate_tensors(folder: Path) -> dict[str, TensorFile]:
     """Takes a folder that has passed `check_listing`."""
     files = list_folder(folder)
-    listed = _read_index(folder / INDEX) if INDEX in files else {}
+    listed = read_index(folder)
+    if SINGLE_FILE in files and set(listed.values()).isdisjoint(files):
+        listed = {}  # A model that is saved again as one file may keep the index of its former shards.
     shards = sorted(set(listed.values())) or _unlisted_shards(files)
-    with about(folder / INDEX):
-        paths = [member(folder, shard) for shard in shards]
     missing = [shard for shard in shards if shard not in files]
     if missing:
         raise ArgumentError(
@@ -82,7 +88,7 @@ def locate_tensors(folder: Path) -> dict[str, TensorFile]:
         )
 
     homes: dict[str, TensorFile] = {}
-    for file in map(TensorFile, paths):
+    for file in (TensorFile(folder / shard) for shard in shards):
         for name in file.tensors:
             if homes.setdefault(name, file) is not file:
                 raise ArgumentError(
@@ -94,10 +100,17 @@ def locate_tensors(folder: Path) -> dict[str, TensorFile]:
     return homes
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor, or nothing where there is no index."""
+    path = folder / INDEX
+    if INDEX not in list_folder(folder):
+        return {}
     listed = read_json(path).get("weight_map")
     if not (isinstance(listed, dict) and listed and all(isinstance(file, str) for file in listed.values())):
         raise ArgumentError(f"{path} has no weight_map from tensor names to file names")
+    with about(path):
+        for shard in dict.fromkeys(listed.values()):
+            member(folder, shard)
     return listed
 
 

@@ -117,6 +117,13 @@ def test_a_bad_index(opened, tmp_path, index, message):
         opened(packed(UP))
 
 
+def test_the_index_of_an_earlier_split_is_passed_over(opened, tmp_path):
+    opened(packed(OTHER), shards=2, quantization=FOUR_BIT)
+    for shard in tmp_path.glob("model-*"):
+        shard.unlink()
+    assert opened(packed(UP)).linears() == [UP]
+
+
 def test_a_tensor_in_two_shards(opened, tmp_path):
     opened(packed(UP), shards=3)
     write_tensors(tmp_path / "model-00003-of-00003.safetensors", without(packed(UP), "weight"))
@@ -227,6 +234,8 @@ def test_tensors_that_contradict_the_config(opened, tensors, block, message):
         ({"quantization": {"bits": 0}}, "bits is 0; expected 2, 3, 4, 5, 6 or 8"),
         ({"quantization": {"group_size": 0}}, "group_size is 0; expected 32, 64 or 128"),
         ({"quantization": FOUR_BIT | {UP: 8}}, "override is 8"),
+        ({"quantization": {"bits": 4, "groupsize": 64}}, "did you mean 'group_size'"),
+        ({"quantization": FOUR_BIT | {OTHER: {"bit": 8}}}, "did you mean 'bits'"),
         ({"quantization": 4}, "quantization is 4"),
         ({"hidden_size": "128"}, "hidden_size in config.json is '128'"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings in config.json is 'false'"),
@@ -265,6 +274,8 @@ def test_gptq_tensors_without_a_config_block(opened):
         (["config.json", "quant_config.json", "pytorch_model.bin"], "AWQ"),
         (["model.safetensors"], "config.json is missing"),
         (["config.json", "model.safetensors"], r"config\.json is not valid JSON"),
+        (["adapter_config.json", "adapter_model.safetensors"], "an adapter"),
+        (["blobs", "refs", "snapshots"], "a folder inside snapshots"),
         ([], "not a model"),
     ],
 )
@@ -427,6 +438,13 @@ def test_only_what_is_needed_is_downloaded(hub, model):
     assert (set(hub.asked), hub.fetched) == ({"owner/tiny"}, needed)
 
 
+def test_shards_are_downloaded_whatever_the_index_calls_them(hub):
+    for shard in list(hub.remote.glob("model-*")):
+        shard.rename(hub.remote / shard.name.replace("model-", "part[1]-"))
+    (hub.remote / INDEX).write_text((hub.remote / INDEX).read_text().replace("model-", "part[1]-"))
+    assert UP in open_checkpoint("owner/tiny").linears()
+
+
 def test_another_format_on_the_hub_is_refused_before_its_weights_come(hub):
     write_json(hub.remote / "config.json", {"quantization_config": {"quant_method": "awq"}})
     with pytest.raises(ArgumentError, match=r"owner/tiny: .*AWQ"):
@@ -470,6 +488,7 @@ def test_hub_failures_are_one_line(hub, failure, message):
         ("a/b/c", "the folder a/b/c is missing$"),
         ("remote/tiny", "the folder remote/tiny is missing; .*write hf://remote/tiny"),
         ("remote/config.json", "is a file; expected a folder"),
+        ("https://huggingface.co/owner/tiny/tree/main", "write hf://owner/tiny$"),
         ("", "expected a folder or a Hugging Face id"),
         (None, "expected a folder or a Hugging Face id"),
     ],
