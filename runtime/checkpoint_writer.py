@@ -61,6 +61,6 @@ class ShardWriter:
         return self._folder / f"shard-{number}"
 
     def _flush(self) -> None:
-        write_tensors(self._draft(len(self._shards)), self._pending, {"format": "mlx"})
+        write_tensors(self._draft(len(self._shards)), self._pending, "mlx")
         self._shards.append(list(self._pending))
         self._pending, self._pending_bytes = {}, 0

@@ -154,10 +154,8 @@ def _read_header(file: BinaryIO, file_size: int) -> dict[str, Any]:
     return header
 
 
-def write_tensors(
-    path: PathLike, tensors: Mapping[str, HostArray], metadata: Mapping[str, str] | None = None
-) -> None:
-    """The same tensors and metadata, in any order, give the same bytes.
+def write_tensors(path: PathLike, tensors: Mapping[str, HostArray], framework: str | None = None) -> None:
+    """The same tensors, in any order, give the same bytes. Loaders read `framework` from the metadata.
 
     Raises OSError if the file can't be written, which `outputs.replacing` reports with the folder's name.
     """
@@ -176,19 +174,7 @@ def write_tensors(
     if not existed:
         path.unlink()
     try:
-        safetensors.numpy.save_file(contiguous, path, dict(metadata) if metadata else None)
+        safetensors.numpy.save_file(contiguous, path, {"format": framework} if framework else None)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
-    if metadata and len(metadata) > 1:
-        _sort_metadata(path)
     path.chmod(mode)
-
-
-def _sort_metadata(path: Path) -> None:
-    """The library writes metadata in a random order. Sorted, the header is no longer."""
-    with path.open("r+b") as file:
-        header = _read_header(file, path.stat().st_size)
-        length = file.tell() - _LENGTH_BYTES
-        header[_METADATA] = dict(sorted(header[_METADATA].items()))
-        file.seek(_LENGTH_BYTES)
-        file.write(msgspec.json.encode(header).ljust(length))

@@ -42,7 +42,7 @@ def test_every_dtype_and_shape_comes_back(path, dtype):
         "strided": grid[::-1, ::2],
         "repeated": np.broadcast_to(grid, (2, 3, 4)),
     }
-    write_tensors(path, tensors, {"format": "np"})
+    write_tensors(path, tensors, "np")
     file = TensorFile(path)
     assert file.tensors == {name: Tensor.of(array.shape, dtype) for name, array in tensors.items()}
     for name, array in tensors.items():
@@ -51,13 +51,12 @@ def test_every_dtype_and_shape_comes_back(path, dtype):
 
 def test_bytes_depend_only_on_the_input(path):
     tensors = [(name, np.full(3, size, np.int8)) for size, name in enumerate("abcd")]
-    metadata = [(key, f'é"\\\n\x01{key}') for key in "uvwxyz"]
     contents = set()
     for order in (1, -1, 1, -1):
-        write_tensors(path, dict(tensors[::order]), dict(metadata[::order]))
+        write_tensors(path, dict(tensors[::order]), "mlx")
         contents.add(path.read_bytes())
     assert len(contents) == 1
-    assert safetensors.safe_open(path, "numpy").metadata() == dict(metadata)
+    assert safetensors.safe_open(path, "numpy").metadata() == {"format": "mlx"}
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600)])
@@ -142,7 +141,7 @@ def test_a_file_replaced_after_opening_is_not_misread(path):
 
 
 def test_random_damage_gives_only_our_errors(path):
-    write_tensors(path, {"a": np.ones((2, 3), np.float32), "b": np.ones(5, np.int8)}, {"format": "np"})
+    write_tensors(path, {"a": np.ones((2, 3), np.float32), "b": np.ones(5, np.int8)}, "np")
     intact, draw, refused = path.read_bytes(), random.Random(0), 0
     for _ in range(500):
         damaged = bytearray(intact)
