@@ -12,6 +12,7 @@ from quiree.runtime.bundle import Bundle
 from quiree.runtime.compare import Answer, Verdict, compare
 from quiree.runtime.dtypes import HostArray
 from quiree.runtime.errors import BundleError
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.manifest import Signature
 from quiree.runtime.module import Module
 from quiree.runtime.samples import Sample
@@ -92,6 +93,8 @@ class CheckCase:
         for (output, tensor), (stored, rule), leaf in zip(
             outputs, self._answers, trees.leaves(result), strict=True
         ):
+            if not tensor.size and any(other.size for other, _ in self._answers):
+                continue  # It has nothing to be wrong in.
             axis, rows = int(rule.tier is None), tokens
             actual = thinned(np.asarray(leaf), rule.every, bool(tokens))
             if skip_repeats and tokens and _repeats(actual, stored.shape[axis]):
@@ -99,7 +102,7 @@ class CheckCase:
                 actual = actual[:rows]
             right = with_rows(stored, rows, axis)
             # A row that differs does so each time that it is repeated.
-            may_differ = rule.may_differ * -(-right.size // max(1, stored.size))
+            may_differ = rule.may_differ * ceil_div(right.size, max(1, stored.size))
             answer = Answer(right, tensor.dtype, rule.tier, may_differ)
             yield Outcome(tokens, output, actual, compare(answer, actual))
 

@@ -9,6 +9,7 @@ from quiree.runtime.bundle import Bundle
 from quiree.runtime.cases import Outcome
 from quiree.runtime.compare import Answer, compare
 from quiree.runtime.dtypes import F32, I32, HostArray
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.manifest import ModelInfo
 from quiree.runtime.module import Module
 from quiree.runtime.steps import Chunk, Stepper
@@ -88,7 +89,7 @@ def _judge_logits(tokens: int | None, right: HostArray, logits: HostArray, info:
 
 
 def _pages_for(info: ModelInfo, tokens: int) -> int:
-    return -(-tokens // info.page_size)
+    return ceil_div(tokens, info.page_size)
 
 
 def _chunks(info: ModelInfo, tokens: tuple[int, ...], stops: list[int], outputs: int) -> list[Chunk]:

@@ -9,6 +9,7 @@ import numpy as np
 from quiree.runtime.checks import check_array, check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.dtypes import F32, FLOATS, FP8, I8, U8, U32, DType
 from quiree.runtime.errors import ArgumentError, about
+from quiree.runtime.integers import ceil_div
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -123,7 +124,7 @@ def kv_shapes(shape: Sequence[int], group_size: int | None) -> tuple[tuple[int, 
         return (*rows, dim), tuple(rows)
     if dim % 2:
         raise ArgumentError(f"a row has D={dim} values; expected an even number, since int4 packs two a byte")
-    return (*rows, dim // 2), (*rows, -(-dim // group_size))
+    return (*rows, dim // 2), (*rows, ceil_div(dim, group_size))
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,6 +87,12 @@ def test_a_users_function_on_a_wrong_kernel_fails_parity_and_does_not_load(plant
             quiree.load(folder)
 
 
+def test_an_empty_result_beside_a_right_one_is_not_a_wrong_answer(tmp_path):
+    quiree.compile(lambda x: (x + 1, x[:0]), np.ones((2, 4), F32)).save(tmp_path)
+    report = quiree_command("parity", tmp_path, "--json")
+    assert (report.status, [row["output"] for row in report.json["rows"]]) == (0, ["result[0]"])
+
+
 def test_a_target_that_is_missing_never_passes(tmp_path):
     """Both GPU drivers are hidden from these processes."""
     hidden = {"VK_DRIVER_FILES": "/none", "VK_ICD_FILENAMES": "/none", "CUDA_VISIBLE_DEVICES": ""}
