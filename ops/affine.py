@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quiree.ops.dense import times_transposed
+from quiree.ops.dense import REFERENCE_ROWS, times_transposed
 from quiree.ops.draw import Draw
-from quiree.ops.op import Example, Guard, Op, index_operand
+from quiree.ops.kv_quantization import divide, scale_for
+from quiree.ops.op import Example, Guard, Op
+from quiree.ops.options import scalar_operand
 from quiree.ops.sharding import Axis, check_spec, sharded_linear
 from quiree.ops.work import bytes_of, product_work
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
@@ -19,8 +21,6 @@ from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import indices_below
 from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import BITS, GROUP_SIZES, AffineWeight
-
-_REFERENCE_ROWS = 256
 
 
 def affine_linear(
@@ -43,8 +43,7 @@ def affine_linear(
     with about("affine_linear"):
         check_affine_weight("weight", weight)
         check_choice("activations", activations, (None, "int8"))
-        matrix_index = index_operand("matrix_index", matrix_index)
-        check_shape("matrix_index", matrix_index)
+        matrix_index = scalar_operand("matrix_index", matrix_index)
         check_shape("x", x, "...", weight.k, why=f"for a weight with K={weight.k}")
         check_dtype("x", x, *FLOATS)
         axes = Axis("matrices"), Axis("rows", weight.n), Axis("groups of columns", weight.scales.shape[-1])
@@ -79,12 +78,8 @@ def dequantize(weight: AffineWeight) -> jax.Array:
 
 def round_to_int8(x: jax.Array, group_size: int) -> jax.Array:
     groups = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, group_size)
-    # The barriers keep each division from becoming a product with a reciprocal, which moves ties.
-    step = jnp.abs(groups).max(-1, keepdims=True) / jax.lax.optimization_barrier(
-        jnp.full(groups.shape, 127.0)
-    )
-    step = jax.lax.optimization_barrier(jnp.where(step < 2.0**-126, 1, step))
-    return jnp.reshape(jnp.round(groups / step) * step, x.shape)
+    step = scale_for(jnp.abs(groups).max(-1, keepdims=True), "int8")
+    return jnp.reshape(jnp.round(divide(groups, step)) * step, x.shape)
 
 
 def _definition(
@@ -125,7 +120,7 @@ def _reference(
         step[step < np.finfo(np.float32).tiny] = 1
         inputs = (np.rint(groups / step) * step.astype(np.float64)).reshape(x.shape)
     bank = (int(matrix_index),) if weight.packed.ndim == 3 else ()
-    blocks = (slice(start, start + _REFERENCE_ROWS) for start in range(0, weight.n, _REFERENCE_ROWS))
+    blocks = (slice(start, start + REFERENCE_ROWS) for start in range(0, weight.n, REFERENCE_ROWS))
     return np.concatenate([inputs @ reference_rows(weight, (*bank, rows)).T for rows in blocks], axis=-1)
 
 

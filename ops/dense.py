@@ -15,6 +15,9 @@ from quiree.runtime.dtypes import FLOATS, HostArray
 from quiree.runtime.errors import about
 from quiree.runtime.manifest import Work
 
+# A reference widens so many rows of a weight to float64 at a time.
+REFERENCE_ROWS = 256
+
 
 def linear(x: Any, weight: Any, *, mesh: Any = None, weight_pspec: Any = None) -> jax.Array:
     """`x @ weight.T`, summed in f32 and rounded once to x's dtype.

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quiree.ops.activations import reference_silu
 from quiree.ops.draw import Draw, in_every_dtype
 from quiree.ops.op import Example, Op
 from quiree.runtime.checks import check_dtype, check_shape
@@ -50,10 +51,6 @@ def _silu_definition(gate_up: jax.Array) -> jax.Array:
 
 def _add_reference(residual: HostArray, x: HostArray) -> HostArray:
     return residual.astype(np.float64) + x.astype(np.float64)
-
-
-def reference_silu(values: HostArray) -> HostArray:
-    return np.asarray(values * np.exp(-np.logaddexp(0, -values)))
 
 
 def _silu_reference(gate_up: HostArray) -> HostArray:

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quiree.ops.activations import ACTIVATIONS, activate, reference_activation
 from quiree.ops.affine import check_affine_weight, dequantize, reference_rows
+from quiree.ops.dense import REFERENCE_ROWS
 from quiree.ops.draw import Draw
-from quiree.ops.elementwise import reference_silu
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.options import check_indices
 from quiree.ops.work import bytes_of, part_of, product_work
@@ -18,10 +19,6 @@ from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import indices_below
 from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import BITS, AffineWeight
-
-ACTIVATIONS = ("silu", "gelu_tanh")
-
-_REFERENCE_ROWS = 256
 
 
 def gather_qmm(x: Any, weight: AffineWeight, experts: Any) -> jax.Array:
@@ -110,11 +107,6 @@ def _gather_definition(x: jax.Array, weight: AffineWeight, experts: jax.Array) -
     return _project(x, weight, experts).astype(jnp.promote_types(x.dtype, weight.scales.dtype))
 
 
-def activate(gates: jax.Array, activation: str) -> jax.Array:
-    active: jax.Array = jax.nn.silu(gates) if activation == "silu" else jax.nn.gelu(gates, approximate=True)
-    return active
-
-
 def _gate_definition(
     x: jax.Array, gate: AffineWeight, up: AffineWeight, experts: jax.Array, *, activation: str
 ) -> jax.Array:
@@ -138,8 +130,8 @@ def _gather_reference(x: HostArray, weight: AffineWeight, experts: HostArray) ->
     for expert in np.unique(experts):
         token, choice = np.nonzero(experts == expert)
         inputs = (x[token] if x.ndim == 2 else x[token, choice]).astype(np.float64)
-        for start in range(0, weight.n, _REFERENCE_ROWS):
-            rows = slice(start, start + _REFERENCE_ROWS)
+        for start in range(0, weight.n, REFERENCE_ROWS):
+            rows = slice(start, start + REFERENCE_ROWS)
             result[token, choice, rows] = inputs @ reference_rows(weight, (expert, rows)).T
     return result
 
@@ -149,11 +141,6 @@ def _gate_reference(
 ) -> HostArray:
     gates, ups = (_gather_reference(x, weight, experts) for weight in (gate, up))
     return np.asarray(reference_activation(gates, activation) * ups)
-
-
-def reference_activation(v: HostArray, activation: str) -> HostArray:
-    gelu = 0.5 * v * (1 + np.tanh(np.sqrt(2 / np.pi) * (v + 0.044715 * v**3)))
-    return np.asarray(reference_silu(v) if activation == "silu" else gelu)
 
 
 def _reduce_reference(h: HostArray, down: AffineWeight, experts: HostArray, routes: HostArray) -> HostArray:

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quiree.ops.activations import ACTIVATIONS, activate, reference_activation
 from quiree.ops.affine import AFFINE_LINEAR, affine_linear, check_affine_weight
 from quiree.ops.dense import LINEAR, linear
 from quiree.ops.draw import Draw, in_every_dtype
-from quiree.ops.experts import ACTIVATIONS, activate, reference_activation
 from quiree.ops.norms import DEFAULT_EPS, check_norm, reference_norm, rms_norm
 from quiree.ops.op import Example, Op
 from quiree.ops.work import bytes_of, product_work
@@ -41,7 +41,7 @@ def norm_qkv(
     x: [..., K].  norm: [K].  A bias: [N], or None.  Each result: [..., N] in x's dtype.
     """
     with about("norm_qkv"):
-        eps = check_norm(x, norm, eps)
+        eps = check_norm(x, norm, eps, "norm")
         if not isinstance(weights, tuple | list) or not 0 < len(weights) <= MAX_PROJECTIONS:
             raise ArgumentError(f"weights must be a tuple of 1 to {MAX_PROJECTIONS} weights")
         biases = [None] * len(weights) if biases is None else biases
@@ -70,7 +70,7 @@ def gated_linear(
     """
     with about("gated_linear"):
         check_choice("activation", activation, ACTIVATIONS)
-        eps = 0.0 if norm is None else check_norm(x, norm, eps)
+        eps = 0.0 if norm is None else check_norm(x, norm, eps, "norm")
         widths = [
             _check_projection(name, x, weight, activations) for name, weight in (("gate", gate), ("up", up))
         ]

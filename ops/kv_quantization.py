@@ -74,7 +74,7 @@ def dequantize_kv_int8(codes: Any, scales: Any, *, dtype: object = "f32") -> jax
     codes: int8 [..., D].  scales: f32 [...].  Result: [..., D].  A NaN scale gives a row of NaN.
     """
     with about("dequantize_kv_int8"):
-        _record("int8", codes, scales).check()
+        record_of("int8", codes, scales).check()
         dtype = dtype_option("dtype", dtype, *FLOATS)
     result: jax.Array = DEQUANTIZE_KV_INT8(codes, scales, dtype=dtype)
     return result
@@ -87,7 +87,7 @@ def dequantize_kv_fp8_per_token(codes: Any, scales: Any, *, dtype: object = "f32
     A NaN scale gives a row of NaN.
     """
     with about("dequantize_kv_fp8_per_token"):
-        _record("fp8", codes, scales).check()
+        record_of("fp8", codes, scales).check()
         dtype = dtype_option("dtype", dtype, *FLOATS)
     result: jax.Array = DEQUANTIZE_KV_FP8_PER_TOKEN(codes, scales, dtype=dtype)
     return result
@@ -103,7 +103,7 @@ def dequantize_kv_int4(
     """
     with about("dequantize_kv_int4"):
         check_choice("group_size", group_size, GROUP_SIZES)
-        _record("int4", codes, scales, zeros, group_size=group_size).check()
+        record_of("int4", codes, scales, zeros, group_size=group_size).check()
         dtype = dtype_option("dtype", dtype, *FLOATS)
     result: jax.Array = DEQUANTIZE_KV_INT4(codes, scales, zeros, group_size=int(group_size), dtype=dtype)
     return result
@@ -125,13 +125,13 @@ def _check_rows(x: Any) -> tuple[int, ...]:
     return check_shape("x", x, "...", "D")
 
 
-def _record(
+def record_of(
     format: str, codes: Any, scales: Any, zeros: Any = None, *, group_size: int | None = None
 ) -> QuantizedKV:
     return QuantizedKV.unchecked((codes, scales, zeros), {"format": format, "group_size": group_size})
 
 
-def _divide(numerator: jax.Array, denominator: jax.Array | int) -> jax.Array:
+def divide(numerator: jax.Array, denominator: jax.Array | int) -> jax.Array:
     """The barrier keeps a division from becoming a product with a reciprocal, which moves ties."""
     whole = jnp.broadcast_to(jnp.asarray(denominator, jnp.float32), numerator.shape)
     quotient: jax.Array = numerator / jax.lax.optimization_barrier(whole)
@@ -143,11 +143,16 @@ def _saturate_to_fp8(x: jax.Array) -> jax.Array:
     return jnp.where(wide > FP8_MAX, FP8_MAX, jnp.where(wide < -FP8_MAX, -FP8_MAX, wide)).astype(FP8)
 
 
+def scale_for(reach: jax.Array, format: str) -> jax.Array:
+    """The scale that makes `reach` the format's largest code."""
+    scales = divide(reach, KV_FORMATS[format].largest_code)
+    return jnp.where(scales < SMALLEST_SCALE, 1, scales)
+
+
 def in_steps(values: jax.Array, reach: jax.Array, format: str) -> tuple[jax.Array, jax.Array]:
-    """`values` in units of the scale that makes `reach` the largest code, and that scale."""
-    scales, finite = _divide(reach, KV_FORMATS[format].largest_code), jnp.isfinite(reach)
-    scales = jnp.where(scales < SMALLEST_SCALE, 1, scales)
-    steps = jnp.where(finite[..., None], _divide(values, scales[..., None]), 0)
+    """`values` in units of the scale for `reach`, and that scale."""
+    scales, finite = scale_for(reach, format), jnp.isfinite(reach)
+    steps = jnp.where(finite[..., None], divide(values, scales[..., None]), 0)
     return steps, jnp.where(finite, scales, jnp.nan)
 
 
@@ -187,7 +192,7 @@ def decode_rows(cache: QuantizedKV) -> jax.Array:
 def _decode_definition(
     *arrays: jax.Array, format: str, dtype: str, group_size: int | None = None
 ) -> jax.Array:
-    return decode_rows(_record(format, *arrays, group_size=group_size)).astype(parse_dtype(dtype))
+    return decode_rows(record_of(format, *arrays, group_size=group_size)).astype(parse_dtype(dtype))
 
 
 def reference_codes(steps: HostArray, format: str) -> HostArray:
@@ -245,7 +250,7 @@ def reference_decode(cache: QuantizedKV, rows: Any = ...) -> HostArray:
 def _decode_reference(
     *arrays: HostArray, format: str, dtype: object = F32, group_size: int | None = None
 ) -> HostArray:
-    return reference_decode(_record(format, *arrays, group_size=group_size))
+    return reference_decode(record_of(format, *arrays, group_size=group_size))
 
 
 def _rows_example(draw: Draw, *, tokens: int = 1, dim: int, dtype: str = "bf16") -> Example:

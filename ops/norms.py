@@ -43,12 +43,12 @@ def fused_add_rms_norm(
     return total, normed
 
 
-def check_norm(x: Any, weight: Any, eps: object) -> float:
-    """Returns `eps` as a float."""
+def check_norm(x: Any, weight: Any, eps: object, name: str = "weight") -> float:
+    """Returns `eps` as a float. `name` is the weight's."""
     *_, dim = check_shape("x", x, "...", "D")
     check_dtype("x", x, *FLOATS)
-    check_shape("weight", weight, dim, why=f"for x of shape {x.shape}")
-    check_dtype("weight", weight, *FLOATS)
+    check_shape(name, weight, dim, why=f"for inputs of shape {x.shape}")
+    check_dtype(name, weight, *FLOATS)
     value = real_option("eps", eps)
     if value < 0:
         raise ArgumentError(f"eps is {value}; expected 0 or more")

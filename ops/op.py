@@ -13,8 +13,6 @@ import numpy as np
 from quiree.ops.work import reads_all
 from quiree.runtime import trees
 from quiree.runtime.arrays import DeviceArray
-from quiree.runtime.checks import check_dtype
-from quiree.runtime.dtypes import I32
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.guards import Limits
 from quiree.runtime.manifest import Work
@@ -89,6 +87,13 @@ class Op:
         with about(self.name):
             if any(isinstance(leaf, DeviceArray | trees.Tensor) for leaf in trees.leaves(operands)):
                 raise ArgumentError("a value that was put can only be an argument of a compiled function")
+            for leaf in jax.tree.leaves(operands):
+                if not isinstance(leaf, jax.core.Tracer | jax.Array | np.ndarray | np.generic):
+                    kind = type(leaf)
+                    raise ArgumentError(
+                        f"an operand is a {kind.__module__}.{kind.__name__}; expected a JAX or NumPy array. "
+                        "A function from quiree.jit also takes PyTorch's"
+                    )
             for guard in self.guards(*operands, **options):
                 if not any(isinstance(array, jax.core.Tracer) for array in guard.arrays):
                     guard.check(*map(np.asarray, guard.arrays), **guard.limits)
@@ -104,7 +109,10 @@ class Op:
                 lambda *arrays, call: self.definition(*trees.unflatten(tree, arrays), **options),
                 name=COMPOSITE_PREFIX + self.name,
             )
-            return composite(*trees.leaves(operands), call=msgspec.json.encode(Call(tree, options)).decode())
+            call = msgspec.json.encode(Call(tree, options)).decode()
+            # The caller may have told JAX to refuse what the definitions rely on.
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                return composite(*trees.leaves(operands), call=call)
 
         marked.def_vmap(functools.partial(self._batched, marked))
         return marked(*operands)
@@ -130,16 +138,6 @@ class Op:
                 jnp.arange(size),
             )
         return results, jax.tree.map(lambda _: True, results)
-
-
-def index_operand(name: str, value: Any) -> Any:
-    """An int32 operand that is read at run time. A Python or NumPy integer will do for a scalar."""
-    if isinstance(value, int | np.integer) and not isinstance(value, bool):
-        if not -(2**31) <= value < 2**31:
-            raise ArgumentError(f"{name} is {value}, which does not fit an int32")
-        return np.int32(value)
-    check_dtype(name, value, I32)
-    return value
 
 
 def _register_pytree(record: type[Quantized]) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from quiree.ops.op import index_operand
 from quiree.runtime.checks import check_choice, check_dtype, check_positive, check_shape
 from quiree.runtime.dtypes import I32, SHORT_NAMES, DType, parse_dtype
 from quiree.runtime.errors import ArgumentError, about
@@ -32,10 +31,13 @@ def dtype_option(name: str, value: object, *allowed: DType) -> str:
 
 
 def scalar_operand(name: str, value: Any) -> Any:
-    """A position or length that is read at run time."""
-    operand = index_operand(name, value)
-    check_shape(name, operand)
-    return operand
+    """A position, length or index that is read at run time. A Python or NumPy integer will do."""
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        if not -(2**31) <= value < 2**31:
+            raise ArgumentError(f"{name} is {value}, which does not fit an int32")
+        return np.int32(value)
+    check_indices(name, value)
+    return value
 
 
 def check_indices(name: str, array: Any, *axes: int | str, why: str = "") -> tuple[int, ...]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quiree.ops.attention import check_heads
 from quiree.ops.draw import Draw, in_every_dtype
 from quiree.ops.norms import DEFAULT_EPS, check_norm, normalize, reference_norm
 from quiree.ops.op import Example, Guard, Op
@@ -42,7 +43,7 @@ def qk_norm_rope(
         if mode == TRANSPOSE:
             cos = sin = None
         else:
-            _check_tables(cos, sin, tokens, dim)
+            _check_tables("x", cos, sin, tokens, dim)
     result: jax.Array = QK_NORM_ROPE(x, weight, cos, sin, pos_offset, mode=int(mode), eps=eps)
     return result
 
@@ -80,18 +81,20 @@ def check_rope_qkv(
     _, kv_heads, _ = check_shape("k", k, tokens, "Hkv", dim, why=f"for q of shape {q.shape}")
     check_shape("v", v, *k.shape, why="like k")
     check_dtype("v", v, check_dtype("k", k, check_dtype("q", q, *FLOATS)))
-    if heads % kv_heads:
-        raise ArgumentError(f"q has {heads} heads; expected a multiple of k's {kv_heads}")
-    _check_tables(cos, sin, 1, dim)
+    check_heads(heads, kv_heads)
+    _check_tables("q", cos, sin, 1, dim)
     check_indices("positions", positions, tokens)
     if (q_norm is None) != (k_norm is None):
         raise ArgumentError("only one of q_norm and k_norm was given; give both or neither")
-    return 0.0 if q_norm is None else max(check_norm(q, q_norm, eps), check_norm(k, k_norm, eps))
+    if q_norm is None:
+        return 0.0
+    check_norm(q, q_norm, eps, "q_norm")
+    return check_norm(k, k_norm, eps, "k_norm")
 
 
-def _check_tables(cos: Any, sin: Any, tokens: int, dim: int) -> None:
+def _check_tables(rotated: str, cos: Any, sin: Any, tokens: int, dim: int) -> None:
     if dim % 2:
-        raise ArgumentError(f"x has D={dim}; expected an even head size, since pairs are rotated")
+        raise ArgumentError(f"{rotated} has D={dim}; expected an even head size, since pairs are rotated")
     positions, _ = check_shape("cos", cos, "P", dim // 2, why=f"for D={dim}")
     check_shape("sin", sin, *cos.shape, why="like cos")
     check_dtype("sin", sin, check_dtype("cos", cos, *FLOATS))

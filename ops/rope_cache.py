@@ -9,8 +9,8 @@ from quiree.ops.kv_cache import DEFAULT_PAGE_SIZE, KV_CACHE_UPDATE, check_update
 from quiree.ops.norms import DEFAULT_EPS
 from quiree.ops.op import Example, Guard, Op
 from quiree.ops.rope import ROPE_QKV, check_rope_qkv, rope_qkv
-from quiree.runtime.checks import check_positive
-from quiree.runtime.dtypes import HostArray
+from quiree.runtime.checks import check_dtype, check_positive, check_shape
+from quiree.runtime.dtypes import HostArray, parse_dtype
 from quiree.runtime.errors import ArgumentError, about
 from quiree.runtime.manifest import Work
 from quiree.runtime.quantized import QuantizedKV
@@ -42,7 +42,10 @@ def rope_cache_update(
             raise ArgumentError("kv_cache is a QuantizedKV; call rope_qkv, then kv_cache_update")
         rotating, writing = split_operands(operands)
         eps, page_size = check_rope_qkv(*rotating, eps=eps), check_positive("page_size", page_size)
-        check_update(_new_kv(k), *writing, page_size=page_size)
+        new_kv = _new_kv(k)
+        check_shape("kv_cache", kv_cache, "rows", *new_kv.shape[1:], why=f"for k and v of shape {k.shape}")
+        check_dtype("kv_cache", kv_cache, new_kv.dtype)
+        check_update(new_kv, *writing, page_size=page_size)
     cache, rotated = ROPE_CACHE_UPDATE(*operands, eps=eps, page_size=page_size)
     return cache, rotated
 
@@ -53,7 +56,7 @@ def split_operands(operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[An
 
 
 def _new_kv(k: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((k.shape[0], 2 * k.shape[1], k.shape[2]), k.dtype)
+    return jax.ShapeDtypeStruct((k.shape[0], 2 * k.shape[1], k.shape[2]), parse_dtype(k.dtype))
 
 
 def _definition(*operands: Any, eps: float, page_size: int) -> tuple[jax.Array, jax.Array]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quiree.ops.dense import times_transposed
+from quiree.ops.dense import REFERENCE_ROWS, times_transposed
 from quiree.ops.draw import Draw
 from quiree.ops.kv_quantization import quantize_rows, reference_codes, reference_quantize, reference_steps
 from quiree.ops.op import Example, Op
@@ -23,8 +23,6 @@ from quiree.runtime.manifest import Work
 
 # From here on, a sum of int8 products could overflow an int32.
 INT8_K_LIMIT = 131072
-
-_REFERENCE_ROWS = 256
 
 
 def quantize_tensor(x: Any, *, dtype: object, dim: int = -1) -> tuple[jax.Array, jax.Array]:
@@ -125,7 +123,7 @@ def _matmul_reference(
         steps, scales, _ = reference_steps(x, format)
         # The division is defined in f32, where a quotient can round onto a tie.
         inputs = reference_codes(steps.astype(np.float32), format).astype(np.float64) * scales
-    blocks = (w_q[start : start + _REFERENCE_ROWS] for start in range(0, len(w_q), _REFERENCE_ROWS))
+    blocks = (w_q[start : start + REFERENCE_ROWS] for start in range(0, len(w_q), REFERENCE_ROWS))
     sums = np.concatenate([inputs @ block.astype(np.float64).T for block in blocks], axis=-1)
     return np.asarray(sums * w_scale.astype(np.float64))
 

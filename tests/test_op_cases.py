@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import re
 
 import jax
 import msgspec
@@ -78,6 +79,14 @@ def test_every_public_function_is_a_registered_op():
 @pytest.mark.parametrize("case", CASES)
 def test_case_matches_its_reference(case):
     assert_right(case)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_callers_jax_settings_change_no_float(case):
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        jaxpr = jax.make_jaxpr(case.function)(*case.arrays)
+    assert not re.search(r"f64\[\d", str(jaxpr))
+    assert all(result.dtype.itemsize <= 4 for result in jaxpr.out_avals)
 
 
 @slow

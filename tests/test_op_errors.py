@@ -1,5 +1,7 @@
 """A bad shape, dtype or option is refused before compiling, with what came and what would work."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -33,8 +35,15 @@ def empty(format, *shape):
 
 NORM = {"x": f32(2, 8), "weight": f32(8)}
 BANK = {"experts": i32(2, 2)}
+HEADS = {"q": f32(2, 4, 8), "k": f32(2, 2, 8), "v": f32(2, 2, 8), "q_norm": f32(8), "k_norm": f32(8)}
+ROPE = HEADS | {"cos": f32(5, 4), "sin": f32(5, 4), "positions": i32(2)}
 # For each op, a call that works.
 GOOD = {
+    "norm_qkv": {"x": f32(2, 8), "norm": f32(8), "weights": (f32(4, 8),)},
+    "gated_linear": {"x": f32(2, 8), "gate": f32(4, 8), "up": f32(4, 8), "norm": f32(8)},
+    "linear_residual": {"x": f32(2, 8), "weight": f32(4, 8), "residual": f32(2, 4), "bias": f32(4)},
+    "rope_qkv": ROPE,
+    "rope_cache_update": ROPE | {"slices": i32(3, 4), "kv_cache": f32(64, 4, 8), "num_slices": i32(1)},
     "linear": {"x": f32(2, 3), "weight": f32(4, 3)},
     "affine_linear": {"x": f32(2, 64), "weight": packed(4, 64)},
     "rms_norm": NORM,
@@ -73,6 +82,12 @@ GOOD = {
 
 # For each op, changes to that call, each followed by what its error must say.
 BAD = {
+    "norm_qkv": [({"norm": f32(7)}, "norm has shape (7,)", "(8,)")],
+    "rope_qkv": [({name: f32(2, 2, 7) for name in "qkv"}, "q has D=7", "even")],
+    "rope_cache_update": [
+        ({"kv_cache": f32(64, 2, 8)}, "kv_cache has shape (64, 2, 8)", "(rows, 4, 8)"),
+        ({"kv_cache": of("bf16", 64, 4, 8)}, "kv_cache has dtype bf16; expected f32"),
+    ],
     "linear": [({"x": f32(2, 5)}, "x has shape (2, 5)", "(..., 3)")],
     "affine_linear": [({"x": f32(2, 65)}, "x has shape (2, 65)", "K=64")],
     "rms_norm": [
@@ -178,6 +193,7 @@ BAD = {
         ({"q": f32(1, 4, 3, 16)}, "k has shape (1, 2, 6, 8)", "(1, Hkv, C, 16)"),
         ({"v": f32(1, 2, 5, 8)}, "v has shape (1, 2, 5, 8)"),
         ({"sliding_window": -1}, "sliding_window is -1"),
+        ({"sliding_window": i32(2)}, "sliding_window is array"),
         ({"causal": "no"}, "causal is 'no'"),
         ({"scale": np.inf}, "scale is inf"),
     ],
@@ -206,7 +222,7 @@ def assert_refused(function, arguments, *facts):
         assert fact in str(caught.value)
 
 
-@pytest.mark.parametrize("op", GOOD)
+@pytest.mark.parametrize("op", ops.__all__)
 def test_each_array_is_checked(op):
     function, good = getattr(ops, op), GOOD[op]
     jax.eval_shape(lambda: function(**good))
@@ -260,6 +276,11 @@ def test_bad_quantized_kv(changes, facts):
 )
 def test_bad_shape_for_an_empty_cache(shape, fact):
     assert_refused(QuantizedKV.empty, {"shape": shape, "format": "int4"}, fact)
+
+
+def test_an_array_of_another_library_is_refused():
+    foreign = types.SimpleNamespace(shape=(2, 8), dtype=np.dtype("float32"))
+    assert_refused(ops.silu_mul, {"gate_up": foreign}, "silu_mul: ", "SimpleNamespace", "quiree.jit")
 
 
 def test_reshape_keeps_rows_whole():

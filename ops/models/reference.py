@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from quiree.ops.activations import reference_silu
 from quiree.ops.affine import AFFINE_LINEAR, reference_rows
 from quiree.ops.attention_contiguous import FLASH_ATTENTION
 from quiree.ops.dense import LINEAR
-from quiree.ops.elementwise import reference_silu
 from quiree.ops.kv_quantization import reference_decode, reference_quantize
 from quiree.ops.models.config import Config, Experts, Layer
 from quiree.ops.models.weights import DOWNS, GATES, UPS, LayerWeights, Weights

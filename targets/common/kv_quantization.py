@@ -7,16 +7,12 @@ import jax
 from quiree.ops import kv_quantization as ops
 from quiree.ops.w8a8 import QUANTIZE_TENSOR
 from quiree.runtime.dtypes import F32, parse_dtype
-from quiree.runtime.quantized import KV_FORMATS, QuantizedKV, kv_shapes
+from quiree.runtime.quantized import KV_FORMATS, kv_shapes
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.common.kv_formats import KvRows, kv_arrays, quantizing_teams
 from quiree.targets.common.rows import Team, Teams, row_count
 from quiree.targets.variant import Site, kernel
-
-
-def _record(format: str, group_size: int | None, *arrays: object) -> QuantizedKV:
-    return QuantizedKV.unchecked((*arrays, None)[:3], {"format": format, "group_size": group_size})
 
 
 def quantize(site: Site, x: jax.Array, *, format: str, group_size: int | None = None) -> list[jax.Array]:
@@ -26,7 +22,7 @@ def quantize(site: Site, x: jax.Array, *, format: str, group_size: int | None = 
         Tensor.of(codes, KV_FORMATS[format].dtype),
         *[Tensor.of(scales, F32)] * (2 if group_size else 1),
     ]
-    cache = _record(format, group_size, *outputs)
+    cache = ops.record_of(format, *outputs, group_size=group_size)
 
     def body(team: Team, x: b.Buffer, *parts: b.Buffer) -> None:
         rows = KvRows.of(cache, *parts).by_groups()
@@ -40,7 +36,7 @@ def quantize(site: Site, x: jax.Array, *, format: str, group_size: int | None = 
 def dequantize(
     site: Site, *arrays: jax.Array, format: str, dtype: str, group_size: int | None = None
 ) -> jax.Array:
-    cache, wanted = _record(format, group_size, *arrays), parse_dtype(dtype)
+    cache, wanted = ops.record_of(format, *arrays, group_size=group_size), parse_dtype(dtype)
 
     def body(team: Team, *buffers: b.Buffer) -> None:
         rows, decoded = KvRows.of(cache, *buffers[:3]), team.output(buffers[3])
