@@ -17,7 +17,8 @@ from quiree.runtime.compare import Answer, compare
 from quiree.runtime.dtypes import BF16, F16, F32, FP8, I32, U8
 from quiree.runtime.quantized import BITS, GROUP_SIZES
 from quiree.targets.catalog import VARIANTS
-from quiree.targets.cuda import attention, launch, linears
+from quiree.targets.cuda import attention, launch
+from quiree.targets.simt import inputs
 from quiree.targets.tuning import CANDIDATES, Row, Table
 from quiree.targets.variant import DeclinedError, Site, SlowerError
 from requirements import FULL, require, slow
@@ -69,7 +70,7 @@ def interpret(name, arguments, options, site, answers=None, runner=triton_interp
         patch.setattr(Op, "__call__", call)
         patch.setattr(launch, "run", run)
         patch.setattr(
-            linears, "round_to_int8", lambda site, x, size: jax.jit(round_to_int8, static_argnums=1)(x, size)
+            inputs, "round_to_int8", lambda site, x, size: jax.jit(round_to_int8, static_argnums=1)(x, size)
         )
         patch.setattr(attention, "attend_with_few_queries", functools.partial(short_sequences_only, answers))
         return jax.tree.leaves(op.function(*arguments, **options)), launches

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import msgspec
+from iree.compiler import ir
 
 from quiree.runtime.trees import Tensor
 from quiree.targets import store
-from quiree.targets.builder.launch import MAX_BINDINGS, UNNAMED, dispatch
+from quiree.targets.builder.launch import MAX_BINDINGS, UNNAMED, dispatch, mlir_context
 from quiree.targets.cuda.variant import CudaVariant
 from quiree.targets.variant import SlowerError
 
@@ -91,16 +92,14 @@ def _device_code() -> str:
 def _executable(launch: Launch, ptx: Ptx, read_only: int, bindings: int) -> str:
     access = [", ReadOnly"] * read_only + [""] * (bindings - read_only)
     listed = ", ".join(f"#hal.pipeline.binding<storage_buffer{flags}>" for flags in access)
-    text = (
-        ptx.text.replace(launch.name, UNNAMED).replace("\\", "\\\\").replace('"', "\\22").replace("\n", "\\n")
-    )
+    text = ir.StringAttr.get(ptx.text.replace(launch.name, UNNAMED), mlir_context())
     counts = "\n".join(
         f"%{axis} = arith.constant {count} : index" for axis, count in zip("xyz", launch.grid, strict=True)
     )
     return f"""
       hal.executable.source private @{UNNAMED} <objects = <{{
         #hal.executable.target<"cuda", "cuda-nvptx-fb"> = [
-          #hal.executable.object<{{path = "{UNNAMED}.ptx", data = "{text}"}}>]}}>> {{
+          #hal.executable.object<{{path = "{UNNAMED}.ptx", data = {text}}}>]}}>> {{
         hal.executable.export public @{UNNAMED} ordinal(0)
             layout(#hal.pipeline.layout<constants = {_UNUSED_CONSTANTS}, bindings = [{listed}]>)
             count(%device: !hal.device) -> (index, index, index) {{

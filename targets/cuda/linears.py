@@ -11,7 +11,6 @@ from quiree.ops.affine import AFFINE_LINEAR
 from quiree.ops.dense import LINEAR
 from quiree.ops.experts import EXPERT_GATE, EXPERT_REDUCE, GATHER_QMM
 from quiree.ops.fused import GATED_LINEAR, LINEAR_RESIDUAL, NORM_QKV
-from quiree.ops.norms import rms_norm
 from quiree.ops.w8a8 import QUANTIZED_MATMUL, quantize_tensor
 from quiree.runtime.dtypes import BF16, F16, F32, FP8, I8, DType
 from quiree.runtime.quantized import AffineWeight
@@ -21,7 +20,7 @@ from quiree.targets.common.rows import like, row_count
 from quiree.targets.cuda.arguments import Epilogue
 from quiree.targets.cuda.product import Product, multiply, storage_of
 from quiree.targets.cuda.variant import with_triton
-from quiree.targets.simt.linears import round_to_int8
+from quiree.targets.simt.inputs import prepared
 from quiree.targets.variant import DeclinedError, Site, kernel
 
 # Up to here, the SIMT kernel decodes each weight only once too, and needs no second dispatch.
@@ -48,17 +47,6 @@ def _multiplied_as(x: Any, *weights: Any) -> DType:
     return dtype
 
 
-def _inputs(
-    site: Site, x: Any, weights: Sequence[Any], activations: str | None, norm: Any = None, eps: float = 0.0
-) -> Any:
-    groups = {getattr(weight, "group_size", None) if activations else None for weight in weights}
-    if len(groups) > 1:
-        raise DeclinedError("its weights round the activations differently")
-    (group_size,) = groups
-    normed = x if norm is None else rms_norm(x, norm, eps=eps)
-    return round_to_int8(site, normed, group_size) if group_size else normed
-
-
 def _result(x: Any, weight: Any) -> Tensor:
     return like(x, width=weight.n if isinstance(weight, AffineWeight) else len(weight))
 
@@ -72,7 +60,7 @@ def linear(site: Site, x: Any, weight: Any) -> jax.Array:
 def affine_linear(
     site: Site, x: Any, weight: AffineWeight, matrix_index: Any, *, activations: str | None
 ) -> jax.Array:
-    dtype, inputs = _multiplied_as(x, weight), _inputs(site, x, [weight], activations)
+    dtype, inputs = _multiplied_as(x, weight), prepared(site, x, [weight], activations)
     return multiply(site, Product(inputs, [weight], [_result(x, weight)], dtype, index=matrix_index))[0]
 
 
@@ -103,7 +91,7 @@ def norm_qkv(
     activations: str | None,
 ) -> list[jax.Array]:
     """Neighbours that are stored alike share a dispatch."""
-    dtype, inputs = _multiplied_as(x, *weights), _inputs(site, x, weights, activations, norm, eps)
+    dtype, inputs = _multiplied_as(x, *weights), prepared(site, x, weights, activations, norm, eps)
 
     def kind(pair: tuple[Any, Any]) -> Any:
         return storage_of(pair[0]), getattr(pair[1], "dtype", "no bias")
@@ -123,7 +111,7 @@ def norm_qkv(
 def gated_linear(
     site: Site, x: Any, gate: Any, up: Any, norm: Any, *, eps: float, activation: str, activations: str | None
 ) -> jax.Array:
-    dtype, inputs = _multiplied_as(x, gate, up), _inputs(site, x, [gate, up], activations, norm, eps)
+    dtype, inputs = _multiplied_as(x, gate, up), prepared(site, x, [gate, up], activations, norm, eps)
     return multiply(site, Product(inputs, [gate, up], [_result(x, gate)], dtype, activation=activation))[0]
 
 
@@ -131,7 +119,7 @@ def gated_linear(
 def linear_residual(
     site: Site, x: Any, weight: Any, residual: Any, bias: Any, *, activations: str | None
 ) -> jax.Array:
-    dtype, inputs = _multiplied_as(x, weight), _inputs(site, x, [weight], activations)
+    dtype, inputs = _multiplied_as(x, weight), prepared(site, x, [weight], activations)
     epilogue = Epilogue(biases=None if bias is None else (bias,), residual=residual)
     return multiply(site, Product(inputs, [weight], [like(residual)], dtype, epilogue))[0]
 

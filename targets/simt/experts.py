@@ -1,6 +1,5 @@
 """The expert projections. They read only the experts that were chosen."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,10 +9,9 @@ from quiree.ops.experts import EXPERT_GATE, EXPERT_REDUCE, GATHER_QMM
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
-from quiree.targets.activations import ACTIVATIONS
 from quiree.targets.simt.matmul import multiply
 from quiree.targets.simt.matrices import Affine, Dense, Reader, Run
-from quiree.targets.simt.product import Choice, Epilogue, Product, Prologue, Span
+from quiree.targets.simt.product import Choice, Product, Prologue, Span, gating
 from quiree.targets.variant import Site, kernel
 
 
@@ -28,13 +26,11 @@ def gather_qmm(site: Site, x: Any, weight: AffineWeight, experts: Any) -> jax.Ar
 def expert_gate(
     site: Site, x: Any, gate: AffineWeight, up: AffineWeight, experts: Any, *, activation: str
 ) -> jax.Array:
-    def gated(sums: Sequence[b.Value], row: b.Value, column: b.Value) -> b.Value:
-        return ACTIVATIONS[activation](sums[0]) * sums[1]
-
-    result = Tensor.of((*experts.shape, gate.n), x.dtype)
+    result, weights = Tensor.of((*experts.shape, gate.n), x.dtype), [Affine(gate), Affine(up)]
     choice = Choice(experts, gate.matrices, repeats=experts.shape[1])
     return multiply(
-        site, Product(Dense(x), [Affine(gate), Affine(up)], result, epilogue=Epilogue(gated), choice=choice)
+        site,
+        Product(Dense(x), weights, result, epilogue=gating(activation), choice=choice),
     )
 
 

@@ -7,18 +7,16 @@ from typing import Any
 import jax
 
 from quiree.ops.fused import GATED_LINEAR, LINEAR_RESIDUAL, NORM_QKV
-from quiree.ops.norms import rms_norm
 from quiree.runtime.dtypes import F32
 from quiree.runtime.quantized import AffineWeight
 from quiree.targets import builder as b
-from quiree.targets.activations import ACTIVATIONS
 from quiree.targets.common.norms import inverse_rms
 from quiree.targets.common.rows import like, row_count
-from quiree.targets.simt.linears import round_to_int8
+from quiree.targets.simt.inputs import prepared, rounding_group
 from quiree.targets.simt.matmul import multiply, multiply_each
 from quiree.targets.simt.matrices import Affine, Dense, Reader, Run
-from quiree.targets.simt.product import Epilogue, Product, Prologue, Span
-from quiree.targets.variant import DeclinedError, Site, kernel
+from quiree.targets.simt.product import Epilogue, Product, Prologue, Span, gating
+from quiree.targets.variant import Site, kernel
 
 _READ_AT_ONCE = 8
 _FOLDED = 8
@@ -51,15 +49,10 @@ def _normalized(eps: float, k: int, read: Reader, span: Span, norm: b.Buffer) ->
 def _inputs(
     site: Site, x: Any, norm: Any, eps: float, weights: Sequence[Any], activations: str | None
 ) -> tuple[Dense, Prologue]:
-    groups = {getattr(weight, "group_size", None) if activations else None for weight in weights}
-    if len(groups) > 1:
-        raise DeclinedError("its weights round the activations differently")
-    (group_size,) = groups
     # Every workgroup repeats a prologue. With more rows, a norm is better off in a dispatch of its own.
-    if norm is not None and row_count(x) == 1 and not group_size:
+    if norm is not None and row_count(x) == 1 and not rounding_group(weights, activations):
         return Dense(x), Prologue(functools.partial(_normalized, eps, x.shape[-1]), [norm])
-    normed = x if norm is None else rms_norm(x, norm, eps=eps)
-    return Dense(round_to_int8(site, normed, group_size) if group_size else normed), Prologue()
+    return Dense(prepared(site, x, weights, activations, norm, eps)), Prologue()
 
 
 def _matrix(weight: Any) -> tuple[Affine | Dense, int]:
@@ -105,8 +98,7 @@ def gated_linear(
 ) -> jax.Array:
     rows, prologue = _inputs(site, x, norm, eps, [gate, up], activations)
     (gates, n), (ups, _) = _matrix(gate), _matrix(up)
-    epilogue = Epilogue(lambda sums, row, column: ACTIVATIONS[activation](sums[0]) * sums[1])
-    return multiply(site, Product(rows, [gates, ups], like(x, width=n), prologue, epilogue))
+    return multiply(site, Product(rows, [gates, ups], like(x, width=n), prologue, gating(activation)))
 
 
 @kernel(LINEAR_RESIDUAL)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
+from quiree.targets.activations import ACTIVATIONS
 from quiree.targets.simt.matrices import Matrix, Reader
 from quiree.targets.simt.workgroups import Job
 from quiree.targets.variant import Site
@@ -37,6 +38,11 @@ class Epilogue:
 
     finish: Callable[..., b.Value] = lambda sums, row, column: sums[0]
     arrays: Sequence[Any] = ()
+
+
+def gating(activation: str) -> Epilogue:
+    """For a gate and an up."""
+    return Epilogue(lambda sums, row, column: ACTIVATIONS[activation](sums[0]) * sums[1])
 
 
 @dataclass(frozen=True)
