@@ -118,23 +118,19 @@ def test_large_linears_load_16_bytes_and_never_divide(large_kernels):
         assert "dp4a" in text or not re.search(r"cvt\.rn\.f32\.[su]", text)
 
 
+@pytest.mark.parametrize("variant", [SIMT, VARIANTS["metal"]], ids=["cuda", "metal"])
 @pytest.mark.parametrize("bias", [False, True])
-def test_no_dispatch_has_more_bindings_than_the_driver_loads(bias):
+def test_no_dispatch_has_more_bindings_than_the_driver_loads(bias, variant):
     case = {"tokens": 1, "k": 64, "q_dim": 8, "kv_dim": 4, "bias": bias}
-    lowered = lower({"qkv": entries.from_op(OPS["norm_qkv"], case).program}, SIMT, lambda *stage: None)
+    lowered = lower({"qkv": entries.from_op(OPS["norm_qkv"], case).program}, variant, lambda *stage: None)
     layouts = re.findall(r"export .*bindings = \[(.*?)\]", lowered.text)
     assert 0 < max(layout.count("storage_buffer") for layout in layouts) <= 16
-    assert bias or len(layouts) == 1
+    ((choice,),) = lowered.choices.values()
+    assert (choice.op, choice.kernels) == ("norm_qkv", ("matvec",) * (3 if bias else 1))
 
 
-def test_one_token_with_biases_keeps_its_kernel_past_the_drivers_bindings():
-    draw = Draw()
-    arguments = {
-        "x": draw.uniform((1, 64), BF16),
-        "norm": draw.uniform([64], BF16),
-        "weights": tuple(draw.affine((8, 64), BF16, 4, 64) for _ in range(3)),
-        "biases": tuple(draw.uniform([8], BF16) for _ in range(3)),
-    }
-    program = trace("entry", ops.norm_qkv, arguments)
-    ((choice,),) = lower({"entry": program}, SIMT, lambda name, text: None).choices.values()
-    assert (choice.op, len(choice.kernels)) == ("norm_qkv", 3)
+def test_rounded_activations_are_refused_where_they_outgrow_a_binding():
+    arguments = {"x": jax.ShapeDtypeStruct((2**24, 64), BF16), "weight": Draw().affine((8, 64), BF16, 4, 64)}
+    program = trace("f", lambda x, weight: ops.affine_linear(x, weight, activations="int8"), arguments)
+    with pytest.raises(quiree.ArgumentError, match=r"copy of x .* under 4 GiB"):
+        lower({"f": program}, SIMT, lambda *stage: None)

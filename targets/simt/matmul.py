@@ -1,11 +1,10 @@
 """Chooses the kernel for a product."""
 
-import contextlib
 from collections.abc import Sequence
 
 import jax
 
-from quiree.targets.builder.launch import TooManyBindingsError
+from quiree.targets.builder.launch import MAX_BINDINGS
 from quiree.targets.simt.cooperative import cooperative, suits
 from quiree.targets.simt.groups import grouped, worth_grouping
 from quiree.targets.simt.matvec import matvec
@@ -38,10 +37,15 @@ def multiply(site: Site, product: Product, tile: Tile | None = None) -> jax.Arra
     return launch_jobs(site, _jobs(site, [product], tile))[0]
 
 
+def _can_bind(site: Site, jobs: Sequence[Job]) -> bool:
+    """IREE's Metal driver has the same limit as those for CUDA and ROCm. Vulkan's has none."""
+    inputs = {id(array) for job in jobs for array in job.inputs if array is not None}
+    return site.variant.target == "vulkan" or len(inputs) + len(jobs) <= MAX_BINDINGS
+
+
 def multiply_each(site: Site, products: Sequence[Product]) -> list[jax.Array]:
     """At one row, in one dispatch if it can bind them. With more, their scratch would not fit a workgroup."""
     jobs = _jobs(site, products)
-    if products[0].rows == 1 and len({job.threads for job in jobs}) == 1:
-        with contextlib.suppress(TooManyBindingsError):
-            return launch_jobs(site, jobs)
+    if products[0].rows == 1 and len({job.threads for job in jobs}) == 1 and _can_bind(site, jobs):
+        return launch_jobs(site, jobs)
     return [launch_jobs(site, [job])[0] for job in jobs]
