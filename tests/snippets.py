@@ -16,7 +16,7 @@ from unittest import mock
 from checkpoints import tiny_model
 from commands import quiree_command
 from quiree.ops.op import OPS
-from quiree.runtime.errors import Error
+from quiree.runtime.errors import TargetError
 from quiree.targets.catalog import first_that_runs
 from requirements import FULL
 
@@ -33,7 +33,7 @@ ENVIRONMENT = {
 }
 
 _BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-_MARKER = re.compile(r"# (?:takes minutes|needs (\S+))", re.IGNORECASE)
+_MARKER = re.compile(r"# needs (\S+)")
 _FILE_NAME = re.compile(r"# ([\w-]+\.\w+)\n")
 _SHELLS = ("console", "sh", "bash")
 
@@ -68,17 +68,14 @@ def steps_of(page):
 
 
 def _runs_here(target):
-    with contextlib.suppress(Error):
+    """Only absent hardware is an excuse, so a name that is not a target's raises."""
+    with contextlib.suppress(TargetError):
         return bool(first_that_runs(target))
     return False
 
 
 def _is_left_out(step):
-    markers = list(_MARKER.finditer(step.text))
-    can_run = FULL and all(
-        marker[1] is None or _runs_here(marker[1].rstrip(".,").lower()) for marker in markers
-    )
-    return step.makes_an_environment or (bool(markers) and not can_run)
+    return step.makes_an_environment or not all(map(_runs_here, _MARKER.findall(step.text)))
 
 
 def _run_command(command):
@@ -133,8 +130,6 @@ def start(folder):
     # A folder comes before the Hub. Its projections all have one shape, and so compile once.
     sizes = {"hidden_size": 576, "intermediate_size": 576, "num_attention_heads": 9, "num_key_value_heads": 9}
     tiny_model(home / MODEL, num_hidden_layers=1, max_position_embeddings=512, **sizes)
-    for name in ("benchmarks", "examples", "tests"):
-        (home / name).symlink_to(CHECKOUT / name)
     with contextlib.chdir(home):
         return run_steps(CHECKOUT / "README.md", _readme_names)
 

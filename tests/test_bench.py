@@ -376,6 +376,12 @@ def test_bad_input_is_explained(suite, words, status, message):
     assert message in ran.err + ran.out
 
 
+def test_a_kit_carries_the_probes_of_both_limits(suite):
+    ran = quiree_command("bench", suite, "--case", "projection@1", *QUICK, "--json")
+    (case,) = msgspec.json.decode(ran.out, type=Results).cases
+    assert set(case.floors) == {"bandwidth", "peak"}
+
+
 def test_a_kit_replaces_no_other_folder(folder, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     ran = quiree_command("kit", folder / "spec.toml", "-t", "cpu", "--no-wheels", "-o", tmp_path)

@@ -51,9 +51,14 @@ def test_the_readme_runs(readme):
     assert {step.language for step in readme} == {"sh", "python"}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(snippets.steps_of(page))], ids=file_name)
+def has_code(page):
+    return any(step.language in ("sh", "python", "pycon") for step in snippets.steps_of(page))
+
+
+@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=file_name)
 def test_the_page_runs(reader, folder, readme, page):
-    reader(snippets.run_page, folder, page)
+    if not reader(snippets.run_page, folder, page):
+        pytest.skip("all its commands need hardware that is not here")
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=file_name)
@@ -82,10 +87,13 @@ def test_commands_in_prose_and_marked_ones_have_real_options(page):
         "pycon\n>>> 1 + 1\n3",
     ],
 )
-def test_a_broken_snippet_fails_unless_it_is_marked(tmp_path, block):
+def test_a_broken_snippet_fails_unless_its_hardware_is_absent(tmp_path, block):
     run = functools.partial(snippets.run_steps, tmp_path / "page.md", {})
     (tmp_path / "page.md").write_text(f"```{block}\n```\n")
     with pytest.raises(AssertionError, match=r"page\.md:\d"):
         run()
-    (tmp_path / "page.md").write_text(f"```{block}  # needs hardware that nobody has\n```\n")
+    (tmp_path / "page.md").write_text(f"```{block}  # needs cuda://99\n```\n")
     assert all("#" not in step.text for step in run())
+    (tmp_path / "page.md").write_text(f"```{block}  # needs patience\n```\n")
+    with pytest.raises(ValueError, match="unknown target"):
+        run()
