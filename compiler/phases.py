@@ -6,6 +6,7 @@ from pathlib import Path
 from quiree.compiler.fences import TAKE_FENCES, is_straight, without_last_uses
 from quiree.compiler.iree_compile import compile_mlir
 from quiree.compiler.matrix_shaders import made_valid, uses_matrices
+from quiree.compiler.recorders import with_recorders
 from quiree.compiler.submissions import one_at_a_time
 from quiree.targets.variant import Variant
 
@@ -41,6 +42,9 @@ def compile_module(text: str, variant: Variant, stages: Path | None = None) -> b
     whole = _KERNEL.sub(
         lambda kernel: kernels.get(kernel[2], kernel[0]), _SCRATCH.sub(_known_size, scheduled)
     )
+    if variant.target == "cpu":
+        submitted = run(whole, "--compile-from=stream", "--compile-to=hal").decode()
+        return run(with_recorders(submitted, kernels), "--compile-from=hal")
     if variant.target != "vulkan":
         return run(whole, "--compile-from=stream")
     phase = "stream"

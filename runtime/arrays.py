@@ -29,6 +29,7 @@ from quiree.runtime.dtypes import (
 )
 from quiree.runtime.errors import ArgumentError
 from quiree.runtime.quantized import AffineWeight
+from quiree.runtime.spares import Lease
 from quiree.runtime.trees import Record, Tensor
 
 _ELEMENT_TYPES = {
@@ -45,6 +46,7 @@ class DeviceArray:
 
     __slots__ = (
         "_host",
+        "_lease",
         "_view",
         "buffer",
         "capacity",
@@ -69,6 +71,16 @@ class DeviceArray:
         self.shared: HostArray | None = None
         self._view: Any = None
         self._host: HostArray | None = None
+        self._lease: Lease | None = None
+
+    @classmethod
+    def leased(cls, device: Device, shape: tuple[int, ...], dtype: DType, capacity: int) -> "DeviceArray":
+        """Its buffer may have been a dropped array's, and passes to another once this one is dropped."""
+        if capacity < device.least_spare_bytes:
+            return cls(device, shape, dtype, capacity)
+        array = cls(device, shape, dtype, capacity, device.spares.take(capacity))
+        array._lease = Lease(device.spares, capacity, array.buffer)
+        return array
 
     @classmethod
     def empty(cls, device: Device, tensor: Tensor) -> "DeviceArray":
@@ -106,7 +118,9 @@ class DeviceArray:
 
     def first_rows(self, rows: int) -> "DeviceArray":
         """An array over the same memory, which is valid while this one lives."""
-        return DeviceArray(self.device, (rows, *self.shape[1:]), self.dtype, self.capacity, self.buffer)
+        part = DeviceArray(self.device, (rows, *self.shape[1:]), self.dtype, self.capacity, self.buffer)
+        part._lease = self._lease
+        return part
 
     @property
     def ndim(self) -> int:
@@ -132,6 +146,7 @@ class DeviceArray:
         array = to_host(values, "values")
         check_shape("values", array, *self.shape)
         check_dtype("values", array, self.dtype)
+        self._end_lease()  # In a queue, the copy may be put off until after the array is dropped.
         self.fill_from(array)
         if self.dtype == I32:
             self.known = array.copy() if self.span is None else self.shared
@@ -197,7 +212,12 @@ class DeviceArray:
         source._share(dlpack.addresses(capsule, self.nbytes))
         return capsule
 
+    def _end_lease(self) -> None:
+        if self._lease:
+            self._lease.spares = None
+
     def _share(self, span: range) -> None:
+        self._end_lease()
         self.span, self.device.has_borrowers = span, True
         self.shared = self._mapped() if self.device.shares_host_memory else None
         self.known = None if self.known is None else self.shared

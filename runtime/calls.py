@@ -1,9 +1,7 @@
-"""Calls an entry. One plan serves both a checked call, which runs it at once, and a prepared one."""
+"""Calls an entry: checks its arguments, and turns them into the steps of a plan."""
 
 import bisect
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,68 +9,14 @@ from iree import runtime as rt
 
 from quiree.runtime import arguments, queues, trees
 from quiree.runtime.arrays import DeviceArray, PackedWeight
-from quiree.runtime.devices import Device, Host
+from quiree.runtime.devices import Host
 from quiree.runtime.dtypes import I32
 from quiree.runtime.errors import ArgumentError, BundleError
-from quiree.runtime.functions import Executable, Function, Slot, Workspace
+from quiree.runtime.functions import Executable, Function, Slot
 from quiree.runtime.guards import GUARDS
 from quiree.runtime.manifest import Build, Guard, Packer, Parameter, Signature
+from quiree.runtime.plans import Plan, Prepared
 from quiree.runtime.trees import Tensor
-
-# Below this size, a copy is quicker than asking whether IREE can use a host array's own memory.
-_BORROWED_BYTES = 64 << 10
-
-
-class Plan:
-    """Takes the steps of a call, and holds the memory that they use. This one runs each at once."""
-
-    __slots__ = ("held", "workspaces")
-
-    do: Callable[..., Any] = operator.call
-
-    def __init__(self) -> None:
-        self.workspaces: dict[Function, Workspace] = {}
-        self.held: list[Any] = []
-
-    def workspace(self, function: Function) -> Workspace:
-        space = self.workspaces.get(function)
-        if space is None:
-            try:
-                space = function.idle_workspaces.pop()
-            except IndexError:
-                space = Workspace(function)
-            self.workspaces[function] = space
-        return space
-
-    def release(self) -> None:
-        for function, space in self.workspaces.items():
-            function.idle_workspaces.append(space)
-
-
-class Prepared(Plan):
-    """A call whose arguments were checked once. Each run reads their present contents into `result`."""
-
-    __slots__ = ("_queued_on", "_steps", "result")
-
-    result: Any
-
-    def __init__(self, device: Device) -> None:
-        super().__init__()
-        self._queued_on = device if device.is_queued else None
-        self._steps: list[Callable[[], Any]] = []
-
-    def do(self, step: Callable[..., Any], *operands: Any) -> None:
-        self._steps.append(functools.partial(step, *operands))
-
-    def __call__(self) -> Any:
-        if self._queued_on is None:
-            for step in self._steps:
-                step()
-        else:
-            with self._queued_on.together():
-                for step in self._steps:
-                    step()
-        return self.result
 
 
 class Program:
@@ -135,9 +79,10 @@ class Program:
                 results.append(outs[index])
             elif buckets:
                 capacity = slot.nbytes if rows <= slot.shape[0] else slot.nbytes // slot.shape[0] * rows
-                results.append(DeviceArray(self.device, (rows, *slot.shape[1:]), slot.dtype, capacity))
+                results.append(DeviceArray.leased(self.device, (rows, *slot.shape[1:]), slot.dtype, capacity))
             else:
-                results.append(DeviceArray(self.device, slot.shape, slot.dtype, slot.nbytes))
+                results.append(DeviceArray.leased(self.device, slot.shape, slot.dtype, slot.nbytes))
+        plan.held += inputs, results
         if not buckets or rows <= buckets[-1]:
             self._invoke(plan, function, inputs, results, 0, rows)
             return results
@@ -163,7 +108,7 @@ class Program:
         """A host array is not changed: its copy on the device is."""
         if isinstance(value, DeviceArray):
             return value
-        array = DeviceArray(self.device, slot.shape, slot.dtype, slot.nbytes)
+        array = DeviceArray.leased(self.device, slot.shape, slot.dtype, slot.nbytes)
         plan.do(array.fill_from, value)
         return array
 
@@ -185,17 +130,21 @@ class Program:
         for index, (value, slot) in enumerate(zip(results, function.outputs, strict=True)):
             if index in self.signature.aliases:
                 continue
-            if start or type(value) is not DeviceArray or value.capacity < slot.nbytes:
-                staged = space.staging(slot)
-                copies.append((staged, value, slot))
-                value = staged
-            refs.push_ref(value.buffer)
+            if type(value) is not DeviceArray:
+                value = value[start : start + rows] if bucketed else value
+                storage = self._borrowed(plan, function, slot, value)
+            else:
+                storage = None if start or value.capacity < slot.nbytes else value
+            if storage is None:
+                storage = space.staging(slot)
+                copies.append((storage, value, slot))
+            refs.push_ref(storage.buffer)
         refs.push_ref(space.transients)
         function.add_fences(refs)
-        plan.do(function.invoke, refs, space.results)
+        plan.invoke(function, refs, space.results)
         for staged, value, slot in copies:
             if type(value) is not DeviceArray:
-                plan.do(staged.read_into, value[start : start + rows] if bucketed else value)
+                plan.do(staged.read_into, value)
             else:
                 row_bytes = slot.nbytes // slot.shape[0]
                 plan.do(self.device.copy, staged.buffer, 0, value.buffer, start * row_bytes, rows * row_bytes)
@@ -212,14 +161,21 @@ class Program:
             return staged
         if rows and rows != len(value):
             value = value[start : start + rows]
-        if slot.nbytes >= _BORROWED_BYTES and value.shape == slot.shape and isinstance(self.device, Host):
-            buffer = self.device.borrow(value)
-            if buffer is not None:
-                plan.held.append(buffer)
-                return DeviceArray(self.device, slot.shape, slot.dtype, slot.nbytes, buffer)
+        if borrowed := self._borrowed(plan, function, slot, value):
+            return borrowed
         staged = plan.workspace(function).staging(slot)
         plan.do(staged.fill_from, value)
         return staged
+
+    def _borrowed(self, plan: Plan, function: Function, slot: Slot, value: Any) -> DeviceArray | None:
+        """Over a host array's own memory, where the function can use that."""
+        if slot.nbytes < plan.least_borrowed_bytes or value.shape != slot.shape:
+            return None
+        buffer = self.device.borrow(value, function.alignment) if isinstance(self.device, Host) else None
+        if buffer is None:
+            return None
+        plan.held.append(buffer)
+        return DeviceArray(self.device, slot.shape, slot.dtype, slot.nbytes, buffer)
 
 
 def packing_program(executable: Executable, build: Build, packer: Packer) -> Program:
@@ -270,11 +226,16 @@ class EntryPoint:
         """Checks the arguments and sets all memory aside now, so that running the result does neither."""
         prepared = Prepared(self._program.device)
         prepared.result = self._plan(prepared, positional, named, out)
-        for function in prepared.workspaces:
-            function.executable.start_workers()
+        prepared.finish()
         return prepared
 
-    def _plan(self, plan: Plan, positional: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
+    def add_to(self, prepared: Prepared, *positional: Any, out: Any, guarded: bool) -> None:
+        """For the runtime's own arrays. With no checks between them, calls on the CPU are one submission."""
+        self._plan(prepared, positional, {}, out, guarded)
+
+    def _plan(
+        self, plan: Plan, positional: tuple[Any, ...], named: dict[str, Any], out: Any, guarded: bool = True
+    ) -> Any:
         program = self._program
         try:
             if named or len(positional) != len(self._names):
@@ -289,11 +250,11 @@ class EntryPoint:
                     f"got {rows} tokens; an entry with donated arguments takes at most its bucket of {limit}"
                 )
             outs = None if out is None else self._accept_out(out, leaves, rows)
-            if self._donated or outs:
+            if guarded and (self._donated or outs):
                 self._check_writes(plan, leaves, outs or [])
         except ArgumentError as error:
             raise ArgumentError(f"{self.name}: {error}") from None
-        for guard in self.signature.guards:
+        for guard in self.signature.guards if guarded else ():
             plan.do(self._run_guard, guard, [leaves[at] for at in guard.leaves])
         results = program.run(plan, leaves, rows, outs)
         if out is not None:

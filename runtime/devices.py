@@ -11,14 +11,17 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from iree import runtime as rt
 
 from quiree.runtime import cuda_context, exits, hardware, queues
 from quiree.runtime.batches import Copy
 from quiree.runtime.dtypes import U8, HostArray
 from quiree.runtime.errors import ArgumentError, TargetError, unknown_name
+from quiree.runtime.spares import Spares
 from quiree.runtime.target_names import PLAIN_VULKAN, usual_name
 from quiree.runtime.timelines import Moment, Submit, Timeline
 
@@ -38,6 +41,8 @@ _ADVICE = {
     "metal": "it needs a Mac",
     "vulkan": "install a Vulkan driver (on Debian and Ubuntu: mesa-vulkan-drivers and libvulkan1)",
 }
+# What IREE's code assumes of every buffer.
+ALIGNMENT = 64
 _STAGING_BYTES = 16 << 20
 _HUGE_PAGE = 2 << 20
 _SPINNING_NICENESS = 15
@@ -108,6 +113,8 @@ class Device:
     dlpack: tuple[int, int] = DLPACK_NONE
     has_borrowers = False
     emulated = False
+    # A smaller buffer is as quick to allocate as to reuse.
+    least_spare_bytes: float = 0
     _memory = int(rt.MemoryType.DEVICE_LOCAL)
     _usage = int(rt.BufferUsage.DEFAULT)
 
@@ -122,7 +129,7 @@ class Device:
         self.target, self.name, self.features, self._create = target, name, features, create
         # Changes with the hardware or its driver.
         self.identity = "\n".join([name, description, *sorted(features)])
-        self.is_software = "\ntype: cpu" in description
+        self.is_software, self.spares = "\ntype: cpu" in description, Spares()
 
     @functools.cached_property
     def hal(self) -> Any:
@@ -156,6 +163,8 @@ class Device:
                 # GPU kernels read whole 16-byte units, and no buffer may be empty.
                 return self._allocator.allocate_buffer(self._memory, self._usage, size + 16 - size % 16)
         except (RuntimeError, ValueError, MemoryError) as error:
+            if self.spares.free():
+                return self.allocate(size)
             raise failure(f"can't allocate {size} bytes on {self.target}", error) from None
 
     def together(self) -> AbstractContextManager[Any]:
@@ -238,6 +247,7 @@ class Host(Device):
     shares_host_memory = True
     is_queued = False
     dlpack = DLPACK_HOST
+    least_spare_bytes = 128 << 10
     _memory = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
     _usage = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 
@@ -255,11 +265,15 @@ class Host(Device):
             ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
         return buffer
 
-    def borrow(self, array: HostArray) -> Any | None:
+    def borrow(self, array: HostArray, alignment: int = ALIGNMENT) -> Any | None:
         """A buffer over the array's own memory, if IREE can use that. Keep the buffer while it is in use."""
-        if not (array.flags.c_contiguous and array.flags.writeable) or array.ctypes.data % 64:
+        address = array.ctypes.data
+        if not (array.flags.c_contiguous and array.size) or address % alignment:
             return None
-        return self._allocator.import_host_allocation(array.reshape(-1).view(U8), self._memory, self._usage)
+        # IREE asks for writable memory even where it only reads, and JAX's is not.
+        described = {"version": 3, "typestr": "|u1", "shape": (array.nbytes,), "data": (address, False)}
+        content = np.asarray(SimpleNamespace(__array_interface__=described, owner=array))
+        return self._allocator.import_host_allocation(content, self._memory, self._usage)
 
     def copy(self, source: Any, source_start: int, target: Any, target_start: int, size: int) -> None:
         content = source.map().asarray((source_start + size,), U8)[source_start:]

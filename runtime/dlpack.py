@@ -4,11 +4,9 @@ import ctypes
 import sys
 from typing import Any
 
-from quiree.runtime.devices import DLPACK_HOST, Device, failure
+from quiree.runtime.devices import ALIGNMENT, DLPACK_HOST, Device, failure
 from quiree.runtime.errors import ArgumentError
 
-# What IREE's code assumes of every buffer.
-_ALIGNMENT = 64
 # DLPack's number for CUDA's default stream.
 _DEFAULT_STREAM = 1
 
@@ -43,8 +41,8 @@ def borrow(value: Any, name: str, nbytes: int, device: Device) -> tuple[Any, ran
         with device.current():  # PyTorch shares only the current GPU's tensors.
             capsule = value.__dlpack__(stream=None if device.dlpack == DLPACK_HOST else _DEFAULT_STREAM)
         span = addresses(capsule, nbytes)
-        if span.start % _ALIGNMENT:
-            raise ValueError(f"it starts {span.start % _ALIGNMENT} bytes past a multiple of {_ALIGNMENT}")
+        if span.start % ALIGNMENT:
+            raise ValueError(f"it starts {span.start % ALIGNMENT} bytes past a multiple of {ALIGNMENT}")
         buffer = device.hal.from_dlpack_capsule(capsule).get_buffer()
     except (BufferError, RuntimeError, ValueError) as error:
         cause = failure(f"{name} can't be shared through DLPack", error)

@@ -1,27 +1,20 @@
-"""The functions of a loaded VMFB: their scratch memory, and which threads run them."""
+"""The functions of a loaded VMFB: their scratch memory, and how each is called."""
 
 import functools
-import os
-import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from iree import runtime as rt
 
-from quiree.runtime import devices, exits
+from quiree.runtime import devices
 from quiree.runtime.arrays import DeviceArray
-from quiree.runtime.devices import Device, Host, failure, reporting
+from quiree.runtime.cores import Pacer
+from quiree.runtime.devices import Device, Host, reporting
 from quiree.runtime.dtypes import I32
+from quiree.runtime.recordings import ONLY_KERNELS, RECORD
 from quiree.runtime.timelines import Moment
 from quiree.runtime.trees import Tensor
-
-# Waking the workers costs tens of microseconds. Between these times, both ways are tried.
-_ALWAYS_INLINE = 40e-6
-_ALWAYS_THREADED = 600e-6
-_CALLS_BETWEEN_TRIALS = 64
-_LARGE_BYTES = 1 << 20
 
 _KEPT_STAGING_BYTES = 16 << 20
 
@@ -77,10 +70,13 @@ class Workspace:
     def staging(self, slot: Slot) -> DeviceArray:
         array = self._staging.get(slot)
         if array is None:
-            array = DeviceArray(self._device, slot.shape, slot.dtype, slot.nbytes)
-            if slot.nbytes <= _KEPT_STAGING_BYTES:
-                self._staging[slot] = array
+            array = self._staging[slot] = DeviceArray.leased(
+                self._device, slot.shape, slot.dtype, slot.nbytes
+            )
         return array
+
+    def drop_large_staging(self) -> None:
+        self._staging = {s: array for s, array in self._staging.items() if s.nbytes <= _KEPT_STAGING_BYTES}
 
     def row_count(self, rows: int) -> Any:
         if rows not in self._row_counts:
@@ -102,10 +98,12 @@ class Function:
         self.transient_bytes = int(self._function.reflection.get("iree.abi.transients.size.constant", 0))
         self._takes_fences = self._function.reflection.get("iree.abi.model") == "coarse-fences"
         self.idle_workspaces: list[Workspace] = []
-        large = sum(tensor.nbytes for tensor in (*inputs, *outputs)) > _LARGE_BYTES
-        # The latest time of a call on this thread, and on the workers.
-        self._seconds = [1.0, 0.0] if large else [0.0, 0.0]
-        self._calls = 0
+        self.has_recorder = executable.module.lookup_function(RECORD + symbol) is not None
+        # What it needs of a host array's address, to use that array's own memory.
+        self.alignment = 16 if ONLY_KERNELS in self._function.reflection else devices.ALIGNMENT
+        self.nbytes = sum(tensor.nbytes for tensor in (*inputs, *outputs))
+        self.has_large_arrays = self.nbytes > _KEPT_STAGING_BYTES
+        self._pacer = Pacer(executable, symbol, self.nbytes)
 
     def invoke(self, arguments: Any, results: Any) -> None:
         device = self.executable.device
@@ -114,24 +112,8 @@ class Function:
                 batch.submit(
                     functools.partial(self._submit, arguments, results), self.symbol, self, arguments
                 )
-            return
-        exits.enter()
-        try:
-            if devices.forked:
-                self.executable.context.invoke(self._function, arguments, results)
-                return
-            threaded = self._prefers_workers()
-            context = self.executable.threaded_context if threaded else self.executable.context
-            start = time.perf_counter()
-            if threaded:
-                _invoke_on_workers(context, self._function, arguments, results)
-            else:
-                context.invoke(self._function, arguments, results)
-            self._seconds[threaded] = time.perf_counter() - start
-        except (RuntimeError, ValueError, IndexError, MemoryError) as error:
-            raise failure(f"{self.symbol} failed on {device.target}", error) from None
-        finally:
-            exits.leave()
+        else:
+            self._pacer.run(self._function, (arguments, arguments), results)
 
     def add_fences(self, arguments: Any) -> None:
         """Each call moves them on, so that a prepared call's list is built only once."""
@@ -149,26 +131,3 @@ class Function:
         self.executable.context.invoke(self._function, arguments, results)
         if not self._takes_fences:
             done.semaphore.signal(done.value)
-
-    def _prefers_workers(self) -> bool:
-        """Both ways give the same bits, so the one that was last faster is taken."""
-        inline, threaded = self._seconds
-        if inline < _ALWAYS_INLINE:
-            return False
-        if threaded > _ALWAYS_THREADED and inline > _ALWAYS_THREADED:
-            return True
-        self._calls += 1
-        return (threaded < inline) != (self._calls % _CALLS_BETWEEN_TRIALS == 2)
-
-
-def _invoke_on_workers(context: Any, function: Any, arguments: Any, results: Any) -> None:
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        context.invoke(function, arguments, results)
-        return
-    # Otherwise this thread, once woken, often displaces a worker for a whole scheduler tick.
-    priority = os.sched_param(0)
-    os.sched_setscheduler(0, os.SCHED_BATCH, priority)
-    try:
-        context.invoke(function, arguments, results)
-    finally:
-        os.sched_setscheduler(0, os.SCHED_OTHER, priority)

@@ -50,7 +50,7 @@ class Scheduler:
                 while waiting and self._has_room(running, waiting[0]):
                     running.append(waiting.popleft())
                 running = [request for request in running if self._reserve(request)]
-                results = self._stepper.step([request.chunk() for request in running], sampling.greedy)
+                results = self._stepper.run([request.chunk() for request in running], sampling.greedy)
                 for request, result in zip(running, results, strict=True):
                     token = int(result) if sampling.greedy else sampling.choose(result, request.random)
                     if token in self._info.end_tokens:

@@ -2,7 +2,7 @@
 
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from quiree.runtime.dtypes import F32, I32, HostArray
 from quiree.runtime.errors import ArgumentError, OutOfContextError, TargetError
 from quiree.runtime.manifest import ModelInfo
 from quiree.runtime.module import Module
+from quiree.runtime.plans import Prepared
 from quiree.runtime.sampling import top_logit
 from quiree.runtime.trees import Tensor
 
@@ -67,28 +68,33 @@ class Stepper:
         given = {p.name: p.tree for entry in (self._step, self._head) for p in entry.signature.parameters}
         self._caches = trees.build(given["caches"], lambda tensor: DeviceArray.reserve(device, tensor))
         self._tables = trees.build(given["tables"], lambda tensor: np.zeros(tensor.shape, I32))
-        self._tokens, self._positions = np.zeros((2, self._most_tokens), I32)
+        self._tokens, self._positions = (np.zeros(self._most_tokens, I32) for _ in range(2))
         self._counting = np.arange(info.context, dtype=I32)
         self._hidden = trees.build(given["hidden"], lambda tensor: DeviceArray.reserve(device, tensor))
-        self._picked = DeviceArray.reserve(device, Tensor.of((info.sequences,), I32))
+        self._in_order = module.put(np.arange(info.sequences, dtype=I32))
         self._logits = DeviceArray.reserve(device, Tensor.of((info.sequences, info.vocabulary), F32))
         self._best = DeviceArray.reserve(device, Tensor.of((info.sequences,), I32))
         # Prepared calls, by their count of rows.
-        self._steps: dict[int, Callable[[], Any]] = {}
-        self._heads: dict[int, Callable[[], Any]] = {}
+        self._decodes: dict[int, Prepared] = {}
         self._lock = threading.Lock()
 
     def step(self, chunks: Iterable[Chunk], greedy: bool = False) -> HostArray:
-        checked = self._checked(chunks)
+        return self.run(self._checked(chunks), greedy)
+
+    def run(self, checked: list[Chunk], greedy: bool) -> HostArray:
+        """Takes chunks that are known to be sound. Each has only the pages that it needs."""
         count = sum(chunk.outputs for chunk in checked)
         results = np.empty(count, I32) if greedy else np.empty((count, self._info.vocabulary), F32)
         done = 0
-        with self._lock, self._picked.device.together():
+        with self._lock, self._hidden.device.together():
             for pieces in self._calls(checked, self._most_tokens):
                 rows, wanted = self._fill_tables(pieces)
-                self._pick(wanted)  # Now, so that it goes up to a GPU with the tables.
-                self._run_step(rows)
-                self._run_head(wanted, self._best if greedy else self._logits, results[done:])
+                if rows == len(wanted) <= self._info.sequences:
+                    self._decode(rows)
+                    self._read(results[done : done + rows])
+                else:
+                    self._step(*self._arguments(rows), out=self._step_results(rows))
+                    self._run_head(wanted, results[done:])
                 done += len(wanted)
             queues.settle(results)
         return results
@@ -168,31 +174,36 @@ class Stepper:
     def _arguments(self, rows: int) -> tuple[Any, ...]:
         return self._tokens[:rows], self._positions[:rows], self._tables, self._caches
 
-    def _run_step(self, rows: int) -> None:
-        if rows not in self._steps:
-            out = self._hidden.first_rows(rows), self._caches
-            if rows > self._info.sequences:  # A prepared call keeps its scratch, so only decoding has them.
-                self._step(*self._arguments(rows), out=out)
-                return
-            self._steps[rows] = self._step.prepare(*self._arguments(rows), out=out)
-        self._steps[rows]()
+    def _step_results(self, rows: int) -> tuple[Any, ...]:
+        return self._hidden.first_rows(rows), self._caches
 
-    def _pick(self, wanted: list[int]) -> None:
-        self._picked.fill_from(np.array(wanted[: self._info.sequences], I32))
+    def _head_results(self, rows: int) -> tuple[Any, ...]:
+        return self._logits.first_rows(rows), self._best.first_rows(rows)
 
-    def _run_head(self, wanted: list[int], source: DeviceArray, results: HostArray) -> None:
+    def _decode(self, rows: int) -> None:
+        """The step, and the head for every row. Only this is prepared, since it then keeps its scratch."""
+        if rows not in self._decodes:
+            both, picked = Prepared(self._hidden.device), self._in_order.first_rows(rows)
+            # All that the guards would add to `_checked` is that two sequences do not write one slot.
+            self._step.add_to(both, *self._arguments(rows), out=self._step_results(rows), guarded=rows > 1)
+            self._head.add_to(both, picked, self._hidden, out=self._head_results(rows), guarded=False)
+            both.finish()
+            self._decodes[rows] = both
+        self._decodes[rows]()
+
+    def _run_head(self, wanted: list[int], results: HostArray) -> None:
         for first in range(0, len(wanted), self._info.sequences):
-            count = min(len(wanted) - first, self._info.sequences)
-            if first:
-                self._pick(wanted[first:])
-            if count not in self._heads:
-                out = self._logits.first_rows(count), self._best.first_rows(count)
-                self._heads[count] = self._head.prepare(self._picked.first_rows(count), self._hidden, out=out)
-            self._heads[count]()
-            part = results[first : first + count]
-            source.read_into(part)
-            if source is self._best:
-                queues.settle(part)
-                if 0 in part.tolist():  # A row of NaN gives token 0 too.
-                    for logits in np.asarray(self._logits.first_rows(count)):
-                        top_logit(logits)
+            rows = np.array(wanted[first : first + self._info.sequences], I32)
+            self._head(rows, self._hidden, out=self._head_results(len(rows)))
+            self._read(results[first : first + len(rows)])
+
+    def _read(self, results: HostArray) -> None:
+        """The head's logits, or into a vector, its likeliest tokens."""
+        if results.ndim > 1:
+            self._logits.read_into(results)
+            return
+        self._best.read_into(results)
+        queues.settle(results)
+        if 0 in results.tolist():  # A row of NaN gives token 0 too.
+            for logits in np.asarray(self._logits.first_rows(len(results))):
+                top_logit(logits)

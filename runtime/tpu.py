@@ -3,6 +3,7 @@
 import bisect
 import functools
 import importlib.util
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from quiree.runtime import trees
 from quiree.runtime.arrays import DeviceArray
-from quiree.runtime.calls import EntryPoint, Plan, Program
+from quiree.runtime.calls import EntryPoint, Program
 from quiree.runtime.devices import Device, reporting
 from quiree.runtime.dtypes import U8, HostArray
 from quiree.runtime.errors import TargetError
@@ -19,6 +20,7 @@ from quiree.runtime.functions import Slot
 from quiree.runtime.hardware import TPU_GENERATIONS
 from quiree.runtime.manifest import Build, Manifest, Signature
 from quiree.runtime.module import Module
+from quiree.runtime.plans import Plan
 from quiree.runtime.tensor_files import TensorFile
 
 # Gives the content of one of a build's files.
@@ -39,6 +41,7 @@ class Tpu(Device):
     """A device of JAX's."""
 
     is_queued = False
+    least_spare_bytes = math.inf
 
     def __init__(self, device: Any, kind: str) -> None:
         self.target, self.name, self.features, self.is_software = "tpu", kind, frozenset(), False

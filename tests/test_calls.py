@@ -31,7 +31,7 @@ from requirements import require
 DRAW = Draw()
 WEIGHT, BANK = DRAW.affine((40, 128), BF16, 4, 64), DRAW.affine((3, 8, 64), BF16, 8, 32)
 X, CACHE = DRAW.uniform((70, 128), BF16), DRAW.uniform((6, 4), F32)
-ONE = np.int32(1)
+ONE, LARGE = np.int32(1), np.arange(1 << 16, dtype=F32)
 
 
 def nested(pair, table):
@@ -51,7 +51,8 @@ def module(target):
         ("nested", nested, ((CACHE, ONE), {"b": CACHE}), {}),
         ("write", write, (CACHE, ONE), {"donate": 0}),
         ("both", lambda cache, other: write(cache, 0) + other, (CACHE, CACHE), {"donate": 0}),
-        ("a.dotted name", lambda x: x + 1, (np.zeros(1 << 16, F32),), {}),
+        ("a.dotted name", lambda x: x + 1, (LARGE,), {}),
+        ("twice", lambda x: ops.residual_add(x, x), (LARGE.reshape(16, -1),), {}),
     ]
     programs = [
         trace(name, function, dict(zip(parameter_names(function, len(given)), given, strict=True)), **options)
@@ -91,6 +92,52 @@ def test_arrays_of_any_library_and_layout_are_taken(module):
         assert_projected(module.project(x=given, weight=WEIGHT), x)
     aligned = np.asarray(jnp.arange(1 << 16, dtype=F32))
     assert np.array_equal(np.asarray(module["a.dotted name"](aligned)), aligned + 1)
+
+
+def placed(array, offset, writeable=True):
+    """A copy that starts so many bytes past a multiple of 64."""
+    memory = np.zeros(array.nbytes + 128, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 + offset :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...], copy.flags.writeable = array, writeable
+    return copy
+
+
+@pytest.mark.parametrize("offset", [0, 4, 16, 32])
+def test_large_host_arrays_may_lie_anywhere(module, offset):
+    rows = LARGE.reshape(16, -1)
+    for entry, x, right in (module["a.dotted name"], LARGE, LARGE + 1), (module.twice, rows, rows * 2):
+        for call in (entry, lambda *given, out, entry=entry: entry.prepare(*given, out=out)()):
+            assert np.array_equal(call(placed(x, offset, False), out=placed(x * 0, offset)), right)
+
+
+def test_the_cpus_kernels_use_numpys_own_memory(module, monkeypatch):
+    if not module.target.startswith("cpu"):
+        pytest.skip("a GPU has its own memory")
+    for method in ("fill_from", "read_into"):
+        monkeypatch.setattr(quiree.DeviceArray, method, lambda *_: pytest.fail("it copied"))
+    x = placed(LARGE.reshape(16, -1), 16, False)
+    assert np.array_equal(module.twice(x, out=placed(x, 48)), x * 2)
+
+
+def test_a_dropped_results_memory_is_reused_only_once_nothing_reads_it(module):
+    add_one = module["a.dotted name"]
+    buffer = add_one(LARGE).buffer
+    assert add_one(LARGE).buffer is buffer
+    shared, run = np.from_dlpack(add_one(LARGE), device="cpu"), add_one.prepare(add_one(LARGE))
+    others = [add_one(LARGE * 0) for _ in range(4)]
+    assert np.array_equal(shared, LARGE + 1)
+    assert np.array_equal(np.asarray(run()), LARGE + 2)
+    assert all((np.asarray(other) == 1).all() for other in others)
+
+
+def test_spare_buffers_are_bounded_and_given_up_when_memory_runs_out():
+    device = Device("vulkan", "mock", None, frozenset())
+    for number in range(4):
+        device.spares.give(100 << 20, number)
+    assert [device.spares.take(100 << 20) for _ in range(3)] == [3, 2, None]
+    device.spares.give(64, "spare")
+    device._allocator = mock.Mock(allocate_buffer=mock.Mock(side_effect=[MemoryError, "new"]))
+    assert (device.allocate(128), device.spares.take(64)) == ("new", None)
 
 
 def test_pytorch_in_and_out(module):

@@ -23,6 +23,7 @@ from quiree.ops.models.reference import Reference
 from quiree.ops.models.weights import read_weights
 from quiree.runtime import bundle, trees
 from quiree.runtime.compare import nmse
+from quiree.runtime.cores import Pacer
 from quiree.runtime.devices import open_device
 from quiree.runtime.dtypes import BF16
 from quiree.runtime.model_cases import kl_divergence
@@ -303,6 +304,16 @@ def test_a_layer_decodes_in_seven_dispatches_of_tuned_kernels(folder):
     }  # fmt: skip
     # A layer has no embedding, and two residuals.
     assert sum(kernels.values()) - kernels["embedding_lookup"] + kernels["linear_residual"] == 7
+
+
+def test_a_decode_step_on_the_cpu_is_one_replay(model, monkeypatch):
+    calls, run = [], Pacer.run
+    monkeypatch.setattr(Pacer, "run", lambda pacer, *rest: calls.append(rest[0].name) or run(pacer, *rest))
+    model.step([Chunk([1], 0, [0])])
+    model.step([Chunk([1], 0, [0]), Chunk([2], 0, [1])])
+    assert calls == ["_replay"] * 2
+    with pytest.raises(quiree.ArgumentError, match="do not overlap"):
+        model.step([Chunk([1], 0, [0]), Chunk([2], 0, [0])])
 
 
 def test_entries_share_one_copy_of_each_weight(folder, monkeypatch):
