@@ -15,6 +15,7 @@ from quiree.targets import builder as b
 from quiree.targets.codes import code_at
 from quiree.targets.cpu import CpuVariant, cpu_variant
 from quiree.targets.cpu.digits import FULL, INT8, Digits
+from quiree.targets.cpu.dots import crossed
 from quiree.targets.cpu.matmul import Form, Projection, Rows, Scratch, Tiling, matmul, unrolled
 from quiree.targets.cpu.panels import Blocks
 from quiree.targets.cpu.routing import OneMatrix
@@ -74,9 +75,8 @@ class AffineMatrix:
         few_rows = rows <= (self.tiling.block_rows if always_tiled else self.tiling.stream_rows)
         wants_bytes = activations or few_rows or not usable[-1].is_native
         self._dot = usable[0] if wants_bytes else usable[-1]
-        self.form = self._digits = Digits(
-            weight.k, weight.group_size, INT8 if activations else FULL, self._dot.width
-        )
+        top, crosses = INT8 if activations else FULL, self._dot.crosses and not few_rows
+        self.form = self._digits = Digits(weight.k, weight.group_size, top, self._dot.width, crosses)
         self._run = min(self._dot.longest_run(bits), self._digits.steps)
         self.lanes, self.tile_columns = self._lanes, self.tiling.block_columns
         self.streams = max(self.tiling.streams // min(rows, self.tiling.pass_rows), 1)
@@ -124,18 +124,14 @@ class AffineMatrix:
         blocks, digits, lanes, width = self._blocks, self._digits, self._lanes, self.tile_columns
         panels, block_rows = width // lanes, self.tiling.block_rows // digits.count
         steps = functools.partial(unrolled, times=self.tiling.unroll)
-        # A group's codes, step by step, then its scales and its offsets.
-        decoded = scratch("decoded", (digits.steps + 2) * width)
+        decoded = scratch("decoded", (digits.steps + 3) * width)
         for at in b.loop(0, (count + block_rows - 1) // block_rows * block_rows * width, lanes):
             sums.store(at, b.constant(0, I32, lanes))
         for group in b.loop(blocks.groups):
             for source in b.loop(panels):
                 start = blocks.start(matrix, b.minimum(column // lanes + source, blocks.panels - 1), group)
                 weights.prefetch(start + blocks.start(0, panels, 0), blocks.words, level=2)
-                terms = (term.bitcast(I32) for term in blocks.scale_and_offset(weights, start, lanes))
-                for step, vector in enumerate(
-                    itertools.chain(_codes(blocks, weights, start, digits.width), terms)
-                ):
+                for step, vector in enumerate(self._decoded(weights, start)):
                     decoded.store(step * width + source * lanes, vector)
 
             def vectors(step: b.Index) -> list[b.Value]:
@@ -144,7 +140,10 @@ class AffineMatrix:
             for top in b.loop(0, count, block_rows):
                 record = digits.record(rows, first + top, group)
                 records = [record + row * digits.record_words for row in range(block_rows)]
-                dots = self._dots(vectors, panels, rows, records, steps)
+                if digits.crossed:
+                    dots = self._crossed_dots(vectors, rows, records)
+                else:
+                    dots = self._dots(vectors, panels, rows, records, steps)
                 scales, offsets = (
                     [v.bitcast(F32) for v in vectors(digits.steps + term)] for term in range(2)
                 )
@@ -155,6 +154,20 @@ class AffineMatrix:
                         total = _add_group(sums.load(at, lanes).bitcast(F32), *terms_of_panel, *step_and_sum)
                         sums.store(at, total.bitcast(I32))
         return F32
+
+    def _decoded(self, weights: b.Buffer, start: b.Index) -> Iterator[b.Value]:
+        """A block's codes, step by step, then its scales, its offsets and any cross terms."""
+        codes, cross_terms = (
+            _codes(self._blocks, weights, start, self._digits.width),
+            b.constant(0, I32, self._lanes),
+        )
+        for even, odd in zip(codes, codes, strict=True):
+            yield from (even, odd)
+            if self._digits.crossed:
+                cross_terms = self._dot.step(cross_terms, even, odd)
+        yield from (term.bitcast(I32) for term in self._blocks.scale_and_offset(weights, start, self._lanes))
+        if self._digits.crossed:
+            yield -cross_terms
 
     def _dots(
         self,
@@ -178,6 +191,23 @@ class AffineMatrix:
             for (row, digit, panel), total in sums.items():
                 parts[row][panel].append(dot.finish(total, 256**digit))
         return [[functools.reduce(operator.add, of_panel) for of_panel in of_row] for of_row in parts]
+
+    def _crossed_dots(
+        self, codes: Callable[[Any], list[b.Value]], rows: Rows, records: Sequence[b.Index]
+    ) -> list[list[b.Value]]:
+        """As `_dots`, two steps at a time."""
+        digits = self._digits
+        sums = [
+            [b.Variable(term + digits.cross_term(rows, record)) for term in codes(digits.steps + 2)]
+            for record in records
+        ]
+        for pair in unrolled(0, digits.steps // 2, max(self.tiling.unroll // 2, 1)):
+            both = list(zip(codes(2 * pair), codes(2 * pair + 1), strict=True))
+            for totals, record in zip(sums, records, strict=True):
+                words = [rows.words[record + 2 * pair + half].broadcast(self._lanes) for half in range(2)]
+                for total, vectors in zip(totals, both, strict=True):
+                    total.set(crossed(self._dot, total, vectors, words))
+        return [list(totals) for totals in sums]
 
 
 def _add_group(

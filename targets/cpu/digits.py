@@ -29,6 +29,8 @@ class Digits:
     group_size: int
     top: int
     width: int
+    # For `dots.crossed`: a record ends with minus the sum of the products of its even and its odd words.
+    crossed: bool = False
 
     @property
     def count(self) -> int:
@@ -41,7 +43,7 @@ class Digits:
 
     @property
     def record_words(self) -> int:
-        return self.count * self.steps + 2
+        return self.count * self.steps + 2 + self.crossed
 
     def words(self, rows: int) -> int:
         return self.k // self.group_size * rows * self.record_words
@@ -51,6 +53,9 @@ class Digits:
 
     def step_and_sum(self, rows: Rows, record: b.Index) -> list[b.Value]:
         return [rows.words[record + self.count * self.steps + field].bitcast(F32) for field in range(2)]
+
+    def cross_term(self, rows: Rows, record: b.Index) -> b.Value:
+        return rows.words[record + self.record_words - 1]
 
     def prepare(self, load: LoadRow, rows: Rows, position: b.Index) -> None:
         depth = 32 // self.width
@@ -74,3 +79,7 @@ class Digits:
                     )
             total = functools.reduce(operator.add, integers).sum().to(F32) * step
             rows.words.store(record + self.count * self.steps, b.stack([step, total]).bitcast(I32))
+            if self.crossed:
+                even, odd = range(0, self.width, 2), range(1, self.width, 2)
+                products = (run.shuffle(even) * run.shuffle(odd) for run in integers)
+                rows.words[record + self.record_words - 1] = -functools.reduce(operator.add, products).sum()

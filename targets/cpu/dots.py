@@ -1,6 +1,6 @@
 """Each CPU's integer dot product: a 32-bit lane of unsigned codes times one of signed activations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from quiree.runtime.dtypes import BF16, F32, I8, I16, I32, DType
@@ -24,6 +24,8 @@ class Dot:
     # Each lane holds two int16 sums until `finish`.
     narrow_sums: bool = False
     is_native: bool = True
+    # Whether `crossed` is quicker than two steps.
+    crosses: bool = False
 
     @property
     def depth(self) -> int:
@@ -39,6 +41,15 @@ class Dot:
         return (
             _avx2_pair_sums(sums, constant(factor * 0x10001, I32, 8)) if self.narrow_sums else sums * factor
         )
+
+
+def crossed(dot: Dot, sums: Value, codes: Sequence[Value], activations: Sequence[Value]) -> Value:
+    """Two steps with one multiplication, by Winograd's trick: (x0 + w1)(x1 + w0).
+
+    That also adds x0 x1 and w0 w1, which the caller takes off. The sums may wrap, and still end exact.
+    """
+    pairs = zip(activations, reversed(codes), strict=True)
+    return dot.step(sums, *((x.bitcast(I16) + w.bitcast(I16)).bitcast(I32) for x, w in pairs))
 
 
 def _accumulating(name: str, field: DType) -> Step:
@@ -72,7 +83,9 @@ VNNI_BYTES = Dot(8, 8, _in_order(_accumulating("llvm.x86.avx512.vpdpbusd.512", I
 VNNI_PAIRS = Dot(16, 8, _in_order(_accumulating("llvm.x86.avx512.vpdpwssd.512", I16)))
 # Wider codes would need their int16 sums emptied too often to gain.
 AVX2_BYTES = Dot(8, 5, _in_order(_avx2_bytes), signed=False, narrow_sums=True)
-AVX2_PAIRS = Dot(16, 8, _in_order(lambda sums, codes, digits: sums + _avx2_pair_sums(codes, digits)))
+AVX2_PAIRS = Dot(
+    16, 8, _in_order(lambda sums, codes, digits: sums + _avx2_pair_sums(codes, digits)), crosses=True
+)
 ARM_BYTES = Dot(8, 7, _accumulating("llvm.aarch64.neon.sdot.v4i32.v16i8", I8))
 PLAIN_PAIRS = Dot(16, 8, _plain_pairs, is_native=False)
 
