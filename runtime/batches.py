@@ -70,7 +70,11 @@ class Batch:
         if self._done is None:
             self._device.await_borrowers()
         self._held += held
-        self._done = self._device.submit(submit, name)
+        try:
+            self._done = self._device.submit(submit, name)
+        except KeyboardInterrupt:  # It may have been submitted, and be using the staging buffer.
+            self._done = self._device.latest
+            raise
 
     def flush(self) -> None:
         if self._copies:

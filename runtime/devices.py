@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -55,11 +56,15 @@ rt._binding.disable_leak_checker()
 # Worker threads and GPU drivers do not survive a fork.
 forked = False
 _opening = threading.Lock()
+_devices: "weakref.WeakSet[Device]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
     global forked, _opening
     forked, _opening = forked or _open.cache_info().currsize > 0, threading.Lock()
+    # The child must never close one, even at exit: that waits for the parent's threads.
+    for device in _devices:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
 
 
 if sys.platform != "win32":
@@ -130,6 +135,7 @@ class Device:
         # Changes with the hardware or its driver.
         self.identity = "\n".join([name, description, *sorted(features)])
         self.is_software, self.spares = "\ntype: cpu" in description, Spares()
+        _devices.add(self)
 
     @functools.cached_property
     def hal(self) -> Any:
@@ -189,15 +195,20 @@ class Device:
         if self.is_queued:
             with self.together() as batch:
                 batch.wait()
-            self.wait(self._staging.latest)
+            self.wait(self.latest)
+
+    @property
+    def latest(self) -> Moment:
+        """When all the work so far is done."""
+        return self._staging.latest
 
     def copying(self, copies: Sequence[Copy]) -> Submit:
-        def submit(ready: Moment, done: Moment) -> None:
+        def submit(ready: Moment, done: Moment) -> Callable[[], object]:
             commands = rt.HalCommandBuffer(self.hal)
             for source, source_start, target, target_start, size in copies:
                 commands.copy(source, target, source_start, target_start, size)
             commands.end()
-            self.hal.queue_execute(commands, [ready], [done])
+            return functools.partial(self.hal.queue_execute, commands, [ready], [done])
 
         return submit
 

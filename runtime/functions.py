@@ -1,7 +1,7 @@
 """The functions of a loaded VMFB: their scratch memory, and how each is called."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,7 +120,7 @@ class Function:
         for _ in range(2 if self._takes_fences else 0):
             arguments.push_ref(rt.HalFence(1))
 
-    def _submit(self, arguments: Any, results: Any, ready: Moment, done: Moment) -> None:
+    def _submit(self, arguments: Any, results: Any, ready: Moment, done: Moment) -> Callable[[], object]:
         """In a bundle with a loop, a function takes no fences, so the host waits for it."""
         # One with nothing to write would signal at once, ahead of its turn.
         if not (self._takes_fences and any(slot.nbytes for slot in self.outputs)):
@@ -128,6 +128,6 @@ class Function:
         if self._takes_fences:
             for at, moment in enumerate((ready, done), len(arguments) - 2):
                 arguments.get_as_object(at, rt.HalFence).insert(*moment)
+            return functools.partial(self.executable.context.invoke, self._function, arguments, results)
         self.executable.context.invoke(self._function, arguments, results)
-        if not self._takes_fences:
-            done.semaphore.signal(done.value)
+        return functools.partial(done.semaphore.signal, done.value)

@@ -1,5 +1,7 @@
 """Orders all of a GPU's work by one semaphore, which counts the submissions that are done."""
 
+import functools
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,8 +14,9 @@ class Moment(NamedTuple):
     value: int
 
 
-# Submits work that starts at the first moment and brings about the second.
-Submit = Callable[[Moment, Moment], None]
+# Readies work that starts at the first moment and brings about the second. Returns the one call into C
+# that submits it.
+Submit = Callable[[Moment, Moment], Callable[[], object]]
 
 
 class Timeline:
@@ -30,6 +33,7 @@ class Timeline:
             except RuntimeError:  # It stays failed. Those who wait for it are told; later work needs another.
                 self.latest = Moment(self._hal.create_semaphore(0), 0)
             done = Moment(self.latest.semaphore, self.latest.value + 1)
-            submit(self.latest, done)
-            self.latest = done
+            steps = submit(self.latest, done), functools.partial(setattr, self, "latest", done)
+            # With no Python between the two, Ctrl-C can't leave work submitted and not counted.
+            list(map(operator.call, steps))
         return done

@@ -317,7 +317,7 @@ def test_a_host_result_may_feed_the_next_queued_call(module):
 def gate(module, gpu):
     """Holds the device up until the test signals it, or fails it. A call that waits is let go, and fails."""
     module.project(X[:3], WEIGHT)
-    moment = gpu.submit(lambda ready, done: None, "a gate")
+    moment = gpu.submit(lambda ready, done: lambda: None, "a gate")
     rescue = threading.Timer(30, moment.semaphore.fail, ["a queued call waited"])
     rescue.start()
     yield moment

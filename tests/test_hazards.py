@@ -151,13 +151,12 @@ def test_a_forked_child_never_waits_for_its_parents_threads(lines_of, target):
                 print(attempt(), flush=True)
             except quiree.TargetError as error:
                 print("'spawn'" in str(error) and "refused", flush=True)
-        os._exit(0)
+        sys.exit()
     print(os.wait()[1], adds_one(straight.wide))
     """
     assert lines_of(program) == ["True" if target == "cpu" else "refused"] * 4 + ["0 True"]
 
 
-@pytest.mark.parametrize("target", ["cpu"], indirect=True)
 def test_ctrl_c_anywhere_in_a_call_spares_later_calls_and_the_exit(lines_of):
     """Python raises it where a function starts, and after a call into C, such as the last of a submission."""
     program = """
