@@ -20,7 +20,7 @@ from quiree.runtime import bundle, trees
 from quiree.runtime.compare import Answer
 from quiree.runtime.dtypes import F32, HostArray
 from quiree.runtime.errors import ArgumentError
-from quiree.runtime.files import PathLike
+from quiree.runtime.files import PathLike, user_path
 from quiree.runtime.limits import MAX_ENTRIES
 from quiree.runtime.manifest import (
     FORMAT,
@@ -137,7 +137,7 @@ class Compiled:
             write_tensors(folder / bundle.CHECKS, self._checks)
             if self._weights:
                 write_tensors(folder / bundle.WEIGHTS, stored)
-        return Path(path)
+        return user_path("path", path)
 
 
 def _serialize(text: str) -> bytes:

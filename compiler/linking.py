@@ -45,19 +45,23 @@ class Linker:
                 _opaque(v) if needs_alignment and may_be_window(v, unaligned=True) else v for v in operands
             ]
             operands[:0] = [_zero() for _ in range(config["constants"].value)]
-            attributes = {
-                "entry_points": f"[@{symbol}::@{symbol}]",
-                "tied_operands": f"[{', '.join(f'{at} : index' for at in tied)}]",
-                "operandSegmentSizes": f"array<i32: 0, {len(operands)}, 0, 0>",
-            }
-            parsed = {name: ir.Attribute.parse(text) for name, text in attributes.items()}
-            results = ir.Operation.create("flow.dispatch", types, operands, parsed).results
+            results = _flow_dispatch(f"[@{symbol}::@{symbol}]", types, operands, tied)
             pairs = zip(call.results, results, strict=True)
             results = [
                 _opaque(new) if needs_alignment and may_be_written_unaligned(old) else new
                 for old, new in pairs
             ]
         replace(call, results)
+
+
+def _flow_dispatch(entry_points: str, types: list[Any], operands: list[Any], tied: list[int]) -> list[Any]:
+    attributes = {
+        "entry_points": entry_points,
+        "tied_operands": f"[{', '.join(f'{at} : index' for at in tied)}]",
+        "operandSegmentSizes": f"array<i32: 0, {len(operands)}, 0, 0>",
+    }
+    parsed = {name: ir.Attribute.parse(text) for name, text in attributes.items()}
+    return list(ir.Operation.create("flow.dispatch", types, operands, parsed).results)
 
 
 def _zero() -> Any:
@@ -113,19 +117,39 @@ def _pass_storage(editor: Editor, aliases: dict[int, int]) -> None:
 
 
 def _write_once(editor: Editor, result: int, storage: Any) -> bool:
-    """Puts a kernel's result in the caller's storage at once. Where it is read again, IREE would copy it."""
+    """Puts a kernel's result in the caller's storage at once, where IREE would copy it there.
+
+    It would if the result is read again, or if the kernel also updates an array in place.
+    """
     value, is_read = editor.terminator.operands[result], False
     while maker := producer(value):
         is_read |= len(list(value.uses)) > 1
         if maker.name not in ("stablehlo.reshape", "stablehlo.bitcast_convert"):
             break
         value = maker.operands[0]
-    if not (is_read and maker and maker.name == "flow.dispatch"):
+    if not (maker and maker.name == "flow.dispatch"):
         return False
-    if maker.attributes["tied_operands"][value.result_number].value >= 0:
+    tied = [at.value for at in maker.attributes["tied_operands"]]
+    if tied[0] >= 0 and tied[value.result_number - 1] >= 0 > tied[value.result_number]:
+        # Operands are bound before the other results, so the first of those keeps its place.
+        tied[value.result_number] = len(maker.operands)
+        with ir.InsertionPoint(maker):
+            operands = [*maker.operands, _imported(storage, value.type)]
+            types = [each.type for each in maker.results]
+            replace(maker, _flow_dispatch(str(maker.attributes["entry_points"]), types, operands, tied))
+        return True
+    if not is_read or tied[value.result_number] >= 0:
         return False
     with ir.InsertionPoint.after(maker):
         segments = {"operandSegmentSizes": ir.Attribute.parse("array<i32: 1, 0, 1, 0>")}
         alias = ir.Operation.create("hal.tensor.alias", [value.type], [value, storage], segments)
     value.replace_all_uses_except(alias.result, alias)
     return True
+
+
+def _imported(storage: Any, tensor: Any) -> Any:
+    attributes = {
+        "target_encoding": ir.TypeAttr.get(tensor),
+        "operandSegmentSizes": ir.Attribute.parse("array<i32: 1, 0, 0, 0>"),
+    }
+    return ir.Operation.create("hal.tensor.import", [tensor], [storage], attributes).result

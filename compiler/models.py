@@ -25,6 +25,7 @@ from quiree.runtime.compare import TIERS, nmse
 from quiree.runtime.dtypes import F16, F32, FLOATS, I32, DType, HostArray, parse_dtype
 from quiree.runtime.errors import ArgumentError, about, unknown_name
 from quiree.runtime.files import PathLike
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.limits import check_parameters, check_size
 from quiree.runtime.manifest import ModelCheck, ModelInfo
 from quiree.runtime.mlx_config import DEFAULT_GROUP_SIZE
@@ -142,7 +143,7 @@ def sizes_of(options: Options, config: Config) -> tuple[int, int, list[int]]:
         raise ArgumentError(
             f"context is {context}; expected at most the model's {config.max_positions} positions"
         )
-    needed = -(-context // size)
+    needed = ceil_div(context, size)
     pages = options.pages or max(needed, min(options.sequences * needed, DEFAULT_CACHED_TOKENS // size))
     if pages < needed:
         raise ArgumentError(f"pages is {pages}; a context of {context} needs {needed} pages of {size} tokens")
@@ -192,7 +193,7 @@ def entries_of(
         "slices": (3, min(buckets[-1] // size + 2 * sequences, buckets[-1])),
         "num_slices": (1,),
         "kv_lens": (sequences,),
-        "page_indices": (sequences, -(-context // size)),
+        "page_indices": (sequences, ceil_div(context, size)),
         "cu_q_lens": (sequences + 1,),
         "num_seqs": (1,),
     }

@@ -16,6 +16,7 @@ from quiree.ops.op import OPS
 from quiree.runtime import bundle, files
 from quiree.runtime.checkpoint import open_checkpoint
 from quiree.runtime.errors import ArgumentError, about, suggestion, unknown_name
+from quiree.runtime.files import user_path
 from quiree.runtime.limits import MAX_ENTRIES, check_count
 from quiree.runtime.parity import Progress
 
@@ -33,7 +34,7 @@ class Job:
 def read_source(
     source: str, parameters: Mapping[str, Any], layers: Sequence[str], progress: Progress | None = None
 ) -> Job:
-    path = Path(source)
+    path = user_path("the source", source)
     if layers:
         return Job(_model(source, {**parameters, "layers": list(layers)}, progress))
     if source in OPS:

@@ -7,6 +7,7 @@ from typing import Any
 from iree.compiler import ir
 
 from quiree.compiler.stablehlo import producer
+from quiree.runtime.integers import ceil_div
 
 # The least that IREE assumes of a binding's offset, and so what a Vulkan device may ask for.
 ALIGNMENT = 64
@@ -80,7 +81,7 @@ def _lands_unaligned(use: Any) -> bool:
 
 
 def _offset(array: Any, start: Iterable[int]) -> int:
-    shape, itemsize = array.type.shape, -(-getattr(array.type.element_type, "width", 8) // 8)
+    shape, itemsize = array.type.shape, ceil_div(getattr(array.type.element_type, "width", 8), 8)
     return int(itemsize * sum(at * math.prod(shape[axis + 1 :]) for axis, at in enumerate(start)))
 
 

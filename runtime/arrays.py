@@ -93,8 +93,7 @@ class DeviceArray:
             return cls.empty(device, tensor)
         with reporting(f"can't reserve {tensor.nbytes} bytes on {device.target}"):
             try:
-                # Kernels may read the whole of a last vector.
-                memory = mmap.mmap(-1, tensor.nbytes + 64, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                memory = mmap.mmap(-1, max(tensor.nbytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             except OSError as error:
                 raise MemoryError(error.strerror) from None
         with contextlib.suppress(OSError):  # Linux may be built without huge pages.
@@ -250,4 +249,7 @@ def to_host(value: Any, name: str) -> HostArray:
         return array
     if not hasattr(value, "__array__"):
         raise ArgumentError(f"{name} is a {type(value).__name__}, which holds no values; expected an array")
-    return np.asarray(value)
+    try:
+        return np.asarray(value)
+    except RuntimeError as error:  # JAX deletes an array that was donated to it.
+        raise ArgumentError(f"{name} can't be read: {error}") from None

@@ -229,9 +229,9 @@ class EntryPoint:
         prepared.finish()
         return prepared
 
-    def add_to(self, prepared: Prepared, *positional: Any, out: Any, guarded: bool) -> None:
-        """For the runtime's own arrays. With no checks between them, calls on the CPU are one submission."""
-        self._plan(prepared, positional, {}, out, guarded)
+    def add_to(self, prepared: Prepared, *positional: Any, out: Any) -> None:
+        """Unguarded, for arrays that the runtime fills. On the CPU, calls in a row are one submission."""
+        self._plan(prepared, positional, {}, out, guarded=False)
 
     def _plan(
         self, plan: Plan, positional: tuple[Any, ...], named: dict[str, Any], out: Any, guarded: bool = True

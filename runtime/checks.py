@@ -1,6 +1,6 @@
 """Checks on shapes, dtypes and options, whose errors say what came and what would work."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,11 @@ def check_shape(name: str, array: Any, *expected: int | str, why: str = "") -> t
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     # 4.0 and True equal integers, but would be kept as they came.
-    if isinstance(value, bool | float | np.floating) or value not in choices:
+    if (
+        isinstance(value, bool | float | np.floating)
+        or not isinstance(value, Hashable)
+        or value not in choices
+    ):
         raise ArgumentError(f"{name} is {value!r}; expected {_either([repr(c) for c in choices])}")
 
 

@@ -86,6 +86,8 @@ class Request:
         name, index = re.fullmatch(r"(.*?)(?:://([0-9]{1,4}))?", text.strip(), re.DOTALL).groups()  # type: ignore[union-attr]
         name = usual_name(name)
         target = name.partition(":")[0]
+        if target == "gpu":
+            raise ArgumentError("the target 'gpu' could be several; name cuda, rocm, metal or vulkan")
         if target not in DRIVERS:
             raise unknown_name("target", text, sorted(DRIVERS))
         variant = target if name == PLAIN_VULKAN else name if ":" in name else None

@@ -9,6 +9,7 @@ import numpy as np
 
 from quiree.runtime.dtypes import HostArray
 from quiree.runtime.errors import ArgumentError
+from quiree.runtime.integers import ceil_div
 
 Limits = dict[str, int | str]
 
@@ -122,8 +123,8 @@ def paged_sequences(
     longest = max(lengths, default=0)
     if longest > pages_per_seq * page_size:
         raise ArgumentError(
-            f"sequence {lengths.index(longest)} has kv_len={longest}, which needs {-(-longest // page_size)} "
-            f"pages of {page_size}; page_indices has pages_per_seq={pages_per_seq}"
+            f"sequence {lengths.index(longest)} has kv_len={longest}, which needs "
+            f"{ceil_div(longest, page_size)} pages of {page_size}; page_indices has pages_per_seq={pages_per_seq}"
         )
     if bounds[-1] > tokens:
         raise ArgumentError(f"cu_q_lens[{count}] is {bounds[-1]}; expected at most the {tokens} rows of q")
@@ -142,7 +143,7 @@ def paged_sequences(
         )
     if bounds[0]:
         raise ArgumentError(f"cu_q_lens[0] is {bounds[0]}; expected 0")
-    table = page_indices[:count, : -(-longest // page_size)]
+    table = page_indices[:count, : ceil_div(longest, page_size)]
     if count > 1:  # Shorter sequences leave padding in the table.
         table = table * (np.arange(0, longest, page_size) < kv_lens[:count, None])
     indices_below(table, name="page_indices", count=pages, of="pages")

@@ -2,19 +2,16 @@
 
 import contextlib
 import functools
-import shlex
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from quiree.runtime.bundle import MANIFEST, Bundle
+from quiree.runtime.bundle import Bundle
 from quiree.runtime.dtypes import HostArray
 from quiree.runtime.errors import ArgumentError, Error, about
 from quiree.runtime.files import PathLike
 from quiree.runtime.generation import Finish, Request, Scheduler
 from quiree.runtime.loading import load_bundle
-from quiree.runtime.model_folders import CONFIG
 from quiree.runtime.pages import PageAllocator
 from quiree.runtime.sampling import Sampling
 from quiree.runtime.steps import Chunk, Stepper, check_context, checked_indices
@@ -38,9 +35,6 @@ class Completion:
 
 def load_model(path: PathLike, target: str | None = None) -> "Model":
     """Loads a model's bundle on `target`, or with none, on the best of its targets that can run here."""
-    if not Path(path, MANIFEST).exists() and Path(path, CONFIG).exists():
-        command = shlex.join(["quiree", "compile", str(path), "-o", "NEW"])
-        raise ArgumentError(f"{path} is a checkpoint, not a bundle; compile it first: {command}")
     return Model(Bundle(path), target)
 
 

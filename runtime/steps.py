@@ -2,7 +2,8 @@
 
 import threading
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from quiree.runtime import queues, trees
 from quiree.runtime.arrays import DeviceArray
 from quiree.runtime.dtypes import F32, I32, HostArray
 from quiree.runtime.errors import ArgumentError, OutOfContextError, TargetError
+from quiree.runtime.functions import Function, Workspace
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.manifest import ModelInfo
 from quiree.runtime.module import Module
 from quiree.runtime.plans import Prepared
@@ -34,8 +37,10 @@ class Chunk(NamedTuple):
 
 def checked_indices(name: str, values: Any, count: int, of: str) -> Sequence[int]:
     try:
-        if isinstance(values, str | bytes):
-            raise TypeError(f"it is {'text' if isinstance(values, str) else 'bytes'}")
+        if isinstance(values, str | bytes | Set | Mapping):
+            raise TypeError(
+                "it is text" if isinstance(values, str) else f"its type is {type(values).__name__}"
+            )
         indices = array("i", values.tolist() if hasattr(values, "tolist") else values)
     except (TypeError, OverflowError) as error:
         raise ArgumentError(f"{name} must be a flat list of int32 values: {error}") from None
@@ -57,6 +62,22 @@ def check_context(length: int, context: int) -> None:
         )
 
 
+def _check_apart(chunks: Sequence[Chunk], size: int) -> None:
+    if len(chunks) < 2:
+        return
+    written = sorted(
+        (pages[at], max(start - at * size, 0), min(start + len(tokens) - at * size, size), number)
+        for number, (tokens, start, pages, _) in enumerate(chunks)
+        for at in range(start // size, len(pages))
+    )
+    for (page, _, stop, first), (next_page, slot, _, second) in pairwise(written):
+        if page == next_page and slot < stop:
+            raise ArgumentError(
+                f"chunks {first} and {second} both write slot {slot} of page {page}; give each sequence "
+                "pages of its own, and write a shared prefix only once"
+            )
+
+
 class Stepper:
     """Owns a cache, and the arrays that calls read and fill. Threads take turns."""
 
@@ -74,8 +95,9 @@ class Stepper:
         self._in_order = module.put(np.arange(info.sequences, dtype=I32))
         self._logits = DeviceArray.reserve(device, Tensor.of((info.sequences, info.vocabulary), F32))
         self._best = DeviceArray.reserve(device, Tensor.of((info.sequences,), I32))
-        # Prepared calls, by their count of rows.
+        # Prepared calls, by their count of rows, and the scratch that those of one bucket share.
         self._decodes: dict[int, Prepared] = {}
+        self._workspaces: dict[Function, Workspace] = {}
         self._lock = threading.Lock()
 
     def step(self, chunks: Iterable[Chunk], greedy: bool = False) -> HostArray:
@@ -126,7 +148,7 @@ class Stepper:
                     raise ArgumentError(f"outputs is {outputs!r}; expected 0 to its {len(tokens)} tokens")
                 end = int(start) + len(tokens)
                 check_context(end, info.context)
-                needed = -(-end // info.page_size)
+                needed = ceil_div(end, info.page_size)
                 if len(set(pages[:needed])) < needed:
                     raise ArgumentError(
                         f"{end} tokens need {needed} different pages of {info.page_size}, "
@@ -135,6 +157,7 @@ class Stepper:
             except ArgumentError as error:
                 raise type(error)(f"chunk {number}: {error}") from None
             checked.append(Chunk(tokens, int(start), pages[:needed], int(outputs)))
+        _check_apart(checked, info.page_size)
         return checked
 
     def _calls(self, chunks: list[Chunk], most_tokens: int) -> Iterator[list[Chunk]]:
@@ -184,9 +207,9 @@ class Stepper:
         """The step, and the head for every row. Only this is prepared, since it then keeps its scratch."""
         if rows not in self._decodes:
             both, picked = Prepared(self._hidden.device), self._in_order.first_rows(rows)
-            # All that the guards would add to `_checked` is that two sequences do not write one slot.
-            self._step.add_to(both, *self._arguments(rows), out=self._step_results(rows), guarded=rows > 1)
-            self._head.add_to(both, picked, self._hidden, out=self._head_results(rows), guarded=False)
+            both.workspaces = self._workspaces
+            self._step.add_to(both, *self._arguments(rows), out=self._step_results(rows))
+            self._head.add_to(both, picked, self._hidden, out=self._head_results(rows))
             both.finish()
             self._decodes[rows] = both
         self._decodes[rows]()

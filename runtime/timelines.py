@@ -35,5 +35,5 @@ class Timeline:
             done = Moment(self.latest.semaphore, self.latest.value + 1)
             steps = submit(self.latest, done), functools.partial(setattr, self, "latest", done)
             # With no Python between the two, Ctrl-C can't leave work submitted and not counted.
-            list(map(operator.call, steps))
+            list(map(operator.methodcaller("__call__"), steps))
         return done

@@ -40,7 +40,7 @@ def _defaults(target: str) -> list[Variant]:
 def resolve(targets: str | Iterable[str]) -> list[Variant]:
     """The variants that these names ask for, each once, fastest first within a target."""
     chosen: set[str] = set()
-    for text in [targets] if isinstance(targets, str) else targets:
+    for text in targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]:
         request = Request.parse(text)
         if request.variant is not None and request.variant not in VARIANTS:
             raise unknown_variant(request.variant)

@@ -492,3 +492,19 @@ def test_an_array_from_another_device_is_refused(module):
         module.project(on_cpu[0], WEIGHT)
     with pytest.raises(quiree.ArgumentError, match="weight was put for another target"):
         module.project(X, on_cpu[1])
+
+
+def test_a_kernel_that_updates_a_cache_writes_its_other_result_straight_into_out(target):
+    op = OPS["rope_cache_update"]
+    example = op.example(DRAW, tokens=5, heads=4, kv_heads=2, head_dim=32)
+    arrays = list(example.arrays.values())
+
+    def function(*given):
+        cache, q = op.function(*given, **example.options)
+        return cache, q, q.at[0].set(0), q
+
+    program = harness.traced("f", function, *arrays, donate=op.updates)
+    _, q, changed, again = map(np.asarray, harness.load([program], target).f(*arrays))
+    assert compare(Answer.of(op.reference(*arrays, **example.options)[1], q.dtype), q).problem is None
+    assert np.array_equal(again, q)
+    assert np.array_equal(changed, np.concatenate([q[:1] * 0, q[1:]]))

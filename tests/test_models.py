@@ -268,7 +268,7 @@ def test_bad_arguments_are_refused_at_once(model, call, message):
 
 
 def test_load_model_says_what_a_folder_is_instead(dense):
-    with pytest.raises(quiree.ArgumentError, match="is a checkpoint, not a bundle; compile it first"):
+    with pytest.raises(quiree.ArgumentError, match=r"checkpoint.*compile it first"):
         quiree.load_model(dense)
 
 
@@ -312,8 +312,13 @@ def test_a_decode_step_on_the_cpu_is_one_replay(model, monkeypatch):
     model.step([Chunk([1], 0, [0])])
     model.step([Chunk([1], 0, [0]), Chunk([2], 0, [1])])
     assert calls == ["_replay"] * 2
-    with pytest.raises(quiree.ArgumentError, match="do not overlap"):
-        model.step([Chunk([1], 0, [0]), Chunk([2], 0, [0])])
+
+
+@pytest.mark.parametrize("length", [1, 30])
+def test_two_chunks_may_not_write_one_slot(model, length):
+    chunk = Chunk(TOKENS[:length], 0, range(model.pages.needed(length)))
+    with pytest.raises(quiree.ArgumentError, match="chunks 0 and 1 both write slot 0 of page 0"):
+        model.step([chunk, chunk])
 
 
 def test_entries_share_one_copy_of_each_weight(folder, monkeypatch):

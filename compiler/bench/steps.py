@@ -19,6 +19,7 @@ from quiree.runtime import trees
 from quiree.runtime.bench.models import why_not
 from quiree.runtime.bench.workloads import Workload
 from quiree.runtime.dtypes import I32, HostArray
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.manifest import ModelInfo
 from quiree.runtime.parity import Progress
 from quiree.runtime.quantized import AffineWeight, QuantizedKV
@@ -69,7 +70,7 @@ class _Batch:
         sequences, new = workload.sequences, rows // workload.sequences
         start = workload.depth + (workload.chunk * workload.steps - new) // 2
         positions = np.arange(start, start + new)
-        self._pages = np.arange(-(-(start + new) // page_size) * sequences).reshape(-1, sequences).T
+        self._pages = np.arange(ceil_div(start + new, page_size) * sequences).reshape(-1, sequences).T
         slots = (self._pages[:, positions // page_size] * page_size + positions % page_size).ravel()
         firsts = np.flatnonzero(np.tile((positions % page_size == 0) | (positions == start), sequences))
         self._known = {

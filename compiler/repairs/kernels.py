@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from quiree.runtime.dtypes import BOOL, U8, U32
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.limits import check_size
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
@@ -28,11 +29,11 @@ def launch(
     updated: Sequence[Any] = (),
 ) -> list[jax.Array]:
     """As the builder's `launch`, with a GPU thread for each of `items`. Its arrays may be bool."""
-    groups = -(-items // THREADS)
+    groups = ceil_div(items, THREADS)
     grid: b.Cores | b.Blocks = (
-        b.Cores(-(-items // _ITEMS_PER_CORE))
+        b.Cores(ceil_div(items, _ITEMS_PER_CORE))
         if backend == "cpu"
-        else b.Blocks((min(groups, _ROW_OF_WORKGROUPS), -(-groups // _ROW_OF_WORKGROUPS)), THREADS)
+        else b.Blocks((min(groups, _ROW_OF_WORKGROUPS), ceil_div(groups, _ROW_OF_WORKGROUPS)), THREADS)
     )
     arrays = [*inputs, *updated, *outputs]
     for array in arrays:

@@ -21,6 +21,7 @@ from quiree.compiler.repairs.rewriting import (
 from quiree.compiler.stablehlo import Editor, dimension_numbers, spec_of
 from quiree.compiler.windows import keep_apart
 from quiree.runtime.dtypes import BOOL, F32, I32, is_float
+from quiree.runtime.integers import ceil_div
 from quiree.targets import builder as b
 
 _TILE = 16
@@ -34,7 +35,7 @@ def _tiled_dot(
     """A workgroup makes one tile of the result, from tiles of both sides in its memory."""
     batches, depth = (math.prod(lhs.shape[axis] for axis in axes) for axes in sides[0])
     rows, columns = (side.size // batches // depth for side in (lhs, rhs))
-    down, across = -(-rows // _TILE), -(-columns // _TILE)
+    down, across = ceil_div(rows, _TILE), ceil_div(columns, _TILE)
     wide = F32 if is_float(result.dtype) else I32
 
     def body(left: Array, right: Array, out: Array) -> None:

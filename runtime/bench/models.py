@@ -17,6 +17,7 @@ from quiree.runtime.bench_results import Case, Part, Peer, Rate, Results
 from quiree.runtime.bundle import Bundle
 from quiree.runtime.devices import Host
 from quiree.runtime.errors import CheckError, TargetError
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.loading import open_build
 from quiree.runtime.manifest import ModelInfo
 from quiree.runtime.model_cases import run_model_check
@@ -39,7 +40,7 @@ def why_not(workload: Workload, info: ModelInfo) -> str | None:
     needs = {
         "context": (workload.length, info.context),
         "sequences": (workload.sequences, info.sequences),
-        "pages": (workload.sequences * -(-workload.length // info.page_size), info.pages),
+        "pages": (workload.sequences * ceil_div(workload.length, info.page_size), info.pages),
     }
     short = [f"{name}={needed} or more" for name, (needed, given) in needs.items() if needed > given]
     return f"compile the model with {' and '.join(short)}" if short else None
@@ -54,7 +55,7 @@ class _Engine:
 
     def feed(self, pieces: Sequence[Piece]) -> list[int]:
         chunks = [
-            Chunk(tokens, start, self._tables[at][: -(-(start + len(tokens)) // self._page_size)])
+            Chunk(tokens, start, self._tables[at][: ceil_div(start + len(tokens), self._page_size)])
             for at, start, tokens in pieces
         ]
         likeliest: list[int] = self._stepper.step(chunks, greedy=True).tolist()

@@ -15,6 +15,7 @@ from quiree.runtime.compare import nmse
 from quiree.runtime.devices import Device
 from quiree.runtime.dtypes import HostArray
 from quiree.runtime.errors import CheckError
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.manifest import Build, Work
 from quiree.runtime.module import Module
 
@@ -80,7 +81,7 @@ class Trial:
             return 1
         computes = self.device.shares_host_memory and self.work.flops > _CPU_BOUND_FLOPS * self.work.bytes
         cold = COLD_BYTES // 4 if computes else COLD_BYTES
-        return max(1, min(-(-cold // touched), 2 * cold // size, _MOST_COPIES))
+        return max(1, min(ceil_div(cold, touched), 2 * cold // size, _MOST_COPIES))
 
     def sets(self, put: Callable[[Any], Any], arguments: Sequence[Any], fewest: int = 1) -> Sets:
         """Copies of the large arguments and of those that are written, around one of each of the others."""

@@ -18,7 +18,7 @@ from quiree.targets.builder.memory import Buffer, unit_type
 DISPATCH = "quiree.dispatch"
 UNNAMED = "unnamed_kernel"
 _MAX_WORKGROUPS = 65535
-# IREE's CUDA and ROCm drivers refuse to load an executable with more.
+# IREE's CUDA, ROCm and Metal drivers refuse to load an executable with more.
 MAX_BINDINGS = 16
 # IREE wants to be told of one shape, and makes no use of this one. The runtime checks the real ones.
 _USES_MATRICES = """attributes {

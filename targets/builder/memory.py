@@ -10,6 +10,7 @@ import numpy as np
 from iree.compiler import ir
 
 from quiree.runtime.dtypes import F32, I32, U32, DType, is_float
+from quiree.runtime.integers import ceil_div
 from quiree.targets.builder.control import when
 from quiree.targets.builder.emit import INDEX, at_entry, emit, ir_type, on_cpu
 from quiree.targets.builder.floats import narrow, widen
@@ -180,7 +181,7 @@ def scratch(size: int, dtype: DType = F32, *, lanes: int = 1) -> Buffer:
     """
     unit = dtype.itemsize * (1 if on_cpu() else lanes)
     space = "" if on_cpu() else ", #gpu.address_space<workgroup>"
-    memref_type = ir.Type.parse(f"memref<{-(-size * dtype.itemsize // unit)}x{unit_type(unit)}{space}>")
+    memref_type = ir.Type.parse(f"memref<{ceil_div(size * dtype.itemsize, unit)}x{unit_type(unit)}{space}>")
     with at_entry():
         name, alignment = ("memref.alloca", 64) if on_cpu() else ("memref.alloc", _WIDEST_BYTES)
         memref = emit(

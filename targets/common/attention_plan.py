@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quiree.runtime.dtypes import F32, I32
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.common.attention_batch import Batch, Sequence
@@ -43,8 +44,8 @@ class Squads:
 
     @classmethod
     def of(cls, batch: Batch, largest: int) -> "Squads":
-        per_kv_head = -(-batch.group // largest)
-        return cls(-(-batch.group // per_kv_head), per_kv_head, batch)
+        per_kv_head = ceil_div(batch.group, largest)
+        return cls(ceil_div(batch.group, per_kv_head), per_kv_head, batch)
 
     @property
     def count(self) -> int:

@@ -5,6 +5,7 @@ from typing import Any, cast
 from quiree.ops.attention_contiguous import FLASH_ATTENTION
 from quiree.ops.attention_paged import RAGGED_PAGED_ATTENTION
 from quiree.runtime.dtypes import F32
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.common.attention_batch import Batch, Contiguous, Paged
@@ -56,7 +57,7 @@ def _attend(batch: Batch, variant: CpuVariant) -> Any:
             for head in b.loop(batch.heads):
                 result.store((token * batch.heads + head) * batch.dim, b.constant(0.0, F32, batch.dim))
 
-    strips = -(-batch.tokens * batch.group // strip) + batch.room
+    strips = ceil_div(batch.tokens * batch.group, strip) + batch.room
     workgroups = min(batch.kv_heads * (strips if plan.has_tiles else batch.tokens), _MOST_WORKGROUPS)
     workspace = [Tensor.of([workgroups, workspace_floats(plan, variant)], F32)] if plan.has_tiles else []
     name = "attention_tiles" if plan.has_tiles else "attention_merge"

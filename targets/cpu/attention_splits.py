@@ -7,6 +7,7 @@ rows are often 4 KiB apart, and more than eight of them would not fit their one 
 import itertools
 
 from quiree.runtime.dtypes import F32, I32
+from quiree.runtime.integers import ceil_div
 from quiree.targets import builder as b
 from quiree.targets.common.attention_batch import Sequence
 from quiree.targets.common.attention_plan import Dealer, Plan, Squads
@@ -66,11 +67,11 @@ class Splits:
         fitting = _PASS_STATE_BYTES // (4 * size * 2 * (width + lanes))
         squads = kv_heads * self.squads.per_kv_head
         self.squads_a_pass, self.key_bytes = (
-            -(-squads // -(-squads // fitting)),
+            ceil_div(squads, ceil_div(squads, fitting)),
             2 * kv_heads * batch.row_bytes,
         )
         # How many keys ahead the rows are found and prefetched.
-        self.ahead = -(-_STREAM_BYTES // (self.key_bytes * self.block)) * self.block
+        self.ahead = ceil_div(_STREAM_BYTES, self.key_bytes * self.block) * self.block
         # Enough sums to keep the multipliers busy, and few enough to stay in registers.
         self.keys_a_step = min(1 << (variant.registers // 2 // size).bit_length() - 1, 4)
         self.pairs_a_step = min(variant.registers // 4 // size, 4)

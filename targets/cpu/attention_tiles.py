@@ -7,6 +7,7 @@ across lanes. Three vectors of a tile's rows are a strip, and its strips share e
 import itertools
 
 from quiree.runtime.dtypes import F32, I32
+from quiree.runtime.integers import ceil_div, round_up
 from quiree.targets import builder as b
 from quiree.targets.common.attention_plan import Dealer, Plan, Tile
 from quiree.targets.common.attention_softmax import HIDDEN, NO_TOP, Softmax, capped, reciprocal
@@ -28,7 +29,7 @@ def _strips(pairs: Pairs) -> int:
     """The most in one tile."""
     batch, rows = pairs.batch, STRIP_VECTORS * pairs.lanes
     return min(
-        max(_TILE_BYTES // (8 * rows * pairs.width), 1), -(-batch.token_counts[-1] * batch.group // rows)
+        max(_TILE_BYTES // (8 * rows * pairs.width), 1), ceil_div(batch.token_counts[-1] * batch.group, rows)
     )
 
 
@@ -49,7 +50,7 @@ def _shapes(pairs: Pairs) -> list[tuple[int, int]]:
 
 def workspace_floats(plan: Plan, variant: CpuVariant) -> int:
     """What each workgroup needs. It is more than the stack holds."""
-    return -(-floats_in(_shapes(Pairs(plan.batch, variant.lanes))) // 16) * 16
+    return round_up(floats_in(_shapes(Pairs(plan.batch, variant.lanes))), 16)
 
 
 class Tiles:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from quiree.runtime.dtypes import BF16, BOOL, F32, FP8, I32, U8, U32
+from quiree.runtime.integers import round_up
 from quiree.targets import builder as b
 from quiree.targets.builder.floats import fp8_over_256
 from quiree.targets.common.attention_batch import Batch, Cached
@@ -61,7 +62,7 @@ class Pairs:
     @property
     def width(self) -> int:
         """A row's length with its padding."""
-        return -(-self.batch.dim // self.span) * self.span
+        return round_up(self.batch.dim, self.span)
 
     def _order(self, count: int) -> list[int]:
         rows = self.batch.keys.rows

@@ -9,6 +9,7 @@ import jax
 from quiree.ops.dense import LINEAR
 from quiree.ops.w8a8 import QUANTIZED_MATMUL, quantize_tensor
 from quiree.runtime.dtypes import BF16, F32, I8, I32, U16, DType
+from quiree.runtime.integers import ceil_div, round_up
 from quiree.targets import builder as b
 from quiree.targets.cpu import CpuVariant, cpu_variant
 from quiree.targets.cpu.dots import Step
@@ -83,11 +84,11 @@ class Encoded:
 
     @property
     def vectors(self) -> int:
-        return -(-self.k // self.span)
+        return ceil_div(self.k, self.span)
 
     @property
     def pitch(self) -> int:
-        return -(-self.vectors * self.lanes // 16) * 16 + 16
+        return round_up(self.vectors * self.lanes, 16) + 16
 
     def words(self, rows: int) -> int:
         return rows * self.pitch
@@ -139,10 +140,10 @@ class DenseMatrix:
         self.tiling = tuned(variant, "dense", default, rows=rows, k=self._k, dtype=weight.dtype.name)
         most = _DECODED_BYTES // (4 * self._lanes * _STREAM_COLUMNS)
         self._chunk = min(
-            -(-blocks[2] // self._encoded.span) if blocks else _CHUNK_VECTORS, self._encoded.vectors, most
+            ceil_div(blocks[2], self._encoded.span) if blocks else _CHUNK_VECTORS, self._encoded.vectors, most
         )
         # The same number of chunks, but of about equal length.
-        self._chunk = -(-self._encoded.vectors // -(-self._encoded.vectors // self._chunk))
+        self._chunk = ceil_div(self._encoded.vectors, ceil_div(self._encoded.vectors, self._chunk))
         wanted = min(blocks[1] if blocks else 64, most * _STREAM_COLUMNS // self._chunk)
         self.tile_columns = max(wanted // _STREAM_COLUMNS, 1) * _STREAM_COLUMNS
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from quiree.ops.experts import EXPERT_GATE, EXPERT_REDUCE, GATHER_QMM
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.dtypes import F32, DType
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.activations import ACTIVATIONS
@@ -26,7 +27,8 @@ def _project(
     dtype: DType,
     finish: Callable[..., b.Value],
 ) -> jax.Array:
-    rows_per_expert, widest = -(-experts.size // weights[0].matrices), max(weight.bits for weight in weights)
+    rows_per_expert = ceil_div(experts.size, weights[0].matrices)
+    widest = max(weight.bits for weight in weights)
     matrices = [
         AffineMatrix(cpu_variant(site), weight, rows_per_expert, None, widest, always_tiled=True)
         for weight in weights

@@ -14,6 +14,7 @@ import jax
 import msgspec
 
 from quiree.runtime.dtypes import F32, I32, DType
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.cpu import STACK_BYTES
@@ -155,8 +156,8 @@ def matmul(
     tiling, form = leader.tiling, leader.form
     streams = routing.rows <= tiling.stream_rows and not routing.often_single
     longest = routing.rows if streams else _segment_rows(routing.rows, leader, longest)
-    passes = -(-routing.rows // tiling.pass_rows)
-    pass_rows = -(-routing.rows // passes)
+    passes = ceil_div(routing.rows, tiling.pass_rows)
+    pass_rows = ceil_div(routing.rows, passes)
     capacity = passes * pass_rows if streams else routing.rows + tiling.block_rows - 1
     plan, most_segments = routing.plan(longest)
     # Each core then prepares the rows for itself, which saves a dispatch.
@@ -175,7 +176,7 @@ def matmul(
         x = b.launch(f"{name}_prepare", "cpu", b.Cores(routing.rows), prepare_all, [*plan, *x], [prepared])
 
     width = leader.lanes * leader.streams if streams else leader.tile_columns
-    spans = [-(-projection.matrices[0].n // width) for projection in projections]
+    spans = [ceil_div(projection.matrices[0].n, width) for projection in projections]
 
     def multiply(*buffers: Any) -> None:
         remaining = iter(buffers)
@@ -219,8 +220,8 @@ def _segment_rows(rows: int, matrix: Matrix, cap: int | None) -> int:
     """As many as the sums have room for, in whole blocks, and about equal between segments."""
     block = matrix.tiling.block_rows
     most = max(min(SUMS_BYTES // (4 * matrix.tile_columns), cap or rows + block) // block, 1)
-    blocks = -(-rows // block)
-    return block * -(-blocks // -(-blocks // most))
+    blocks = ceil_div(rows, block)
+    return block * ceil_div(blocks, ceil_div(blocks, most))
 
 
 @dataclass(frozen=True)

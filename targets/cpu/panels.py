@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from quiree.runtime.dtypes import U8, U32, DType
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.quantized import AffineWeight
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
@@ -19,7 +20,7 @@ class Blocks:
         self.lanes, self.bits = lanes, weight.bits
         self.scale_dtype: DType = weight.scales.dtype
         self.matrices, self.n = weight.matrices, weight.n
-        self.panels, self.groups = -(-weight.n // lanes), weight.k // weight.group_size
+        self.panels, self.groups = ceil_div(weight.n, lanes), weight.k // weight.group_size
         self.runs = weight.group_size // 32
         vectors = self.runs * self.bits + self.scale_dtype.itemsize // 2
         self.words: int = vectors * lanes

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import jax
 
 from quiree.runtime.dtypes import I32
+from quiree.runtime.integers import ceil_div
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
 from quiree.targets.variant import Site
@@ -52,7 +53,7 @@ class OneMatrix:
     often_single = False
 
     def plan(self, longest: int) -> tuple[list[Any], int]:
-        return [self.site.live, self.index if self.matrices > 1 else None], -(-self.rows // longest)
+        return [self.site.live, self.index if self.matrices > 1 else None], ceil_div(self.rows, longest)
 
     def bind(self, buffers: Sequence[Any], longest: int) -> Route:
         live, index = buffers
