@@ -124,7 +124,8 @@ def paged_sequences(
     if longest > pages_per_seq * page_size:
         raise ArgumentError(
             f"sequence {lengths.index(longest)} has kv_len={longest}, which needs "
-            f"{ceil_div(longest, page_size)} pages of {page_size}; page_indices has pages_per_seq={pages_per_seq}"
+            f"{ceil_div(longest, page_size)} pages of {page_size}; "
+            f"page_indices has pages_per_seq={pages_per_seq}"
         )
     if bounds[-1] > tokens:
         raise ArgumentError(f"cu_q_lens[{count}] is {bounds[-1]}; expected at most the {tokens} rows of q")
