@@ -8,9 +8,10 @@ import jax
 
 from quiree.ops.dense import LINEAR
 from quiree.ops.w8a8 import QUANTIZED_MATMUL, quantize_tensor
-from quiree.runtime.dtypes import BF16, F32, I8, I32, U16, DType
+from quiree.runtime.dtypes import BF16, F32, FP8, I8, I32, U8, U16, DType
 from quiree.runtime.integers import ceil_div, round_up
 from quiree.targets import builder as b
+from quiree.targets.builder.floats import fp8_over_256
 from quiree.targets.cpu import CpuVariant, cpu_variant
 from quiree.targets.cpu.dots import Step
 from quiree.targets.cpu.matmul import Form, LoadRow, Projection, Rows, Scratch, Spot, Tiling, matmul, unrolled
@@ -44,6 +45,13 @@ class Arithmetic:
     step: Step
     # The instruction takes unsigned weights, so 128 is added to each, and its share taken off later.
     biased: bool = False
+    # The weights are fp8, and are read as `fp8_over_256`.
+    reads_fp8: bool = False
+
+    @property
+    def parts(self) -> int:
+        """The registers that one vector of words fills. fp8 widens through lanes that are half as wide."""
+        return 2 if self.reads_fp8 else 1
 
 
 def _float_step(sums: b.Value, weights: b.Value, x: b.Value) -> b.Value:
@@ -66,7 +74,7 @@ def arithmetic_for(variant: CpuVariant, x: DType, weights: DType) -> Arithmetic:
     # Every int8 and fp8 value is also a bf16 value.
     if variant.bf16_dot and all(dtype == BF16 or dtype.itemsize == 1 for dtype in (x, weights)):
         return Arithmetic(2, F32, _encode_bf16, variant.bf16_dot)
-    return Arithmetic(1, F32, _encode_f32, _float_step)
+    return Arithmetic(1, F32, _encode_f32, _float_step, reads_fp8=weights == FP8)
 
 
 @dataclass(frozen=True)
@@ -131,16 +139,20 @@ class DenseMatrix:
         self, variant: CpuVariant, weight: jax.Array, x: DType, rows: int, blocks: Sequence[int] | None = None
     ) -> None:
         self.array, (self.n, self._k), self._lanes = weight, weight.shape, variant.lanes
-        self._arithmetic = arithmetic_for(variant, x, weight.dtype)
-        self.form = self._encoded = Encoded(self._k, variant.lanes, self._arithmetic)
+        self.arithmetic = arithmetic_for(variant, x, weight.dtype)
+        self.form = self._encoded = Encoded(self._k, variant.lanes * self.arithmetic.parts, self.arithmetic)
         # A step that is two instructions takes one more register.
-        block_rows, unroll = (3, 4) if self._arithmetic.sums == F32 else (2, 8)
-        few_registers = Tiling(6, block_rows, _STREAM_COLUMNS, unroll=unroll)
+        block_rows, unroll = (3, 4 // self.arithmetic.parts) if self.arithmetic.sums == F32 else (2, 8)
+        # Each pass over the weights widens them again.
+        stream_rows = 4 if self.arithmetic.reads_fp8 else 6
+        few_registers = Tiling(stream_rows, block_rows, _STREAM_COLUMNS, unroll=unroll)
         default = Tiling(6, 6, _STREAM_COLUMNS, pass_rows=6) if variant.registers > 16 else few_registers
         self.tiling = tuned(variant, "dense", default, rows=rows, k=self._k, dtype=weight.dtype.name)
-        most = _DECODED_BYTES // (4 * self._lanes * _STREAM_COLUMNS)
+        most = _DECODED_BYTES // (4 * self._encoded.lanes * _STREAM_COLUMNS)
         self._chunk = min(
-            ceil_div(blocks[2], self._encoded.span) if blocks else _CHUNK_VECTORS, self._encoded.vectors, most
+            ceil_div(blocks[2], self._encoded.span) if blocks else _CHUNK_VECTORS // self.arithmetic.parts,
+            self._encoded.vectors,
+            most,
         )
         # The same number of chunks, but of about equal length.
         self._chunk = ceil_div(self._encoded.vectors, ceil_div(self._encoded.vectors, self._chunk))
@@ -160,12 +172,14 @@ class DenseMatrix:
         """One encoded vector of a row of weights."""
         span = self._encoded.span
         at = b.minimum(column, self.n - 1) * self._k + vector * span
-        words = self._arithmetic.encode(weights.load(at, span, count=count))
-        return words ^ 0x80808080 if self._arithmetic.biased else words
+        if self.arithmetic.reads_fp8:
+            return fp8_over_256(weights.view(U8).load(at, span, count=count)).bitcast(I32)
+        words = self.arithmetic.encode(weights.load(at, span, count=count))
+        return words ^ 0x80808080 if self.arithmetic.biased else words
 
     def _new_sums(self, rows: int) -> list[list[b.Variable]]:
         return [
-            [b.Variable(0, self._arithmetic.sums, self._lanes) for _ in range(_STREAM_COLUMNS)]
+            [b.Variable(0, self.arithmetic.sums, self._lanes) for _ in range(_STREAM_COLUMNS)]
             for _ in range(rows)
         ]
 
@@ -177,12 +191,14 @@ class DenseMatrix:
         positions: Sequence[b.Index],
         vector: b.Index,
     ) -> None:
-        xs = [
-            rows.words.load(position * self._encoded.pitch + vector * self._lanes, self._lanes)
-            for position in positions
-        ]
-        for (column, weight), (row, x) in itertools.product(enumerate(weights), enumerate(xs)):
-            sums[row][column].set(self._arithmetic.step(sums[row][column], weight, x))
+        encoded, lanes = self._encoded, self._lanes
+        for part in range(0, encoded.lanes, lanes):
+            xs = [
+                rows.words.load(at * encoded.pitch + vector * encoded.lanes + part, lanes) for at in positions
+            ]
+            for (column, weight), (row, x) in itertools.product(enumerate(weights), enumerate(xs)):
+                own = weight.shuffle(range(part, part + lanes))
+                sums[row][column].set(self.arithmetic.step(sums[row][column], own, x))
 
     def stream(
         self,
@@ -218,14 +234,10 @@ class DenseMatrix:
         sums: b.Buffer,
         scratch: Scratch,
     ) -> DType:
-        encoded, lanes, width, kind = self._encoded, self._lanes, self.tile_columns, self._arithmetic.sums
-        block_rows, strip = self.tiling.block_rows, _STREAM_COLUMNS
+        encoded, width, kind = self._encoded, self.tile_columns, self.arithmetic.sums
+        lanes, block_rows, strip = encoded.lanes, self.tiling.block_rows, _STREAM_COLUMNS
         decoded = scratch("decoded", width * self._chunk * lanes)
         columns = (b.minimum(self.n - column, width) + strip - 1) // strip * strip
-
-        def place(at: b.Index, step: b.Index) -> b.Index:
-            """The columns of a strip alternate, so that the inner loop reads one stream."""
-            return ((at // strip * self._chunk + step) * strip + at % strip) * lanes
 
         # The next tile's weights are fetched in order, a little in each step, so that memory is never idle.
         blocks, step_weights = (count + block_rows - 1) // block_rows, strip * encoded.span
@@ -234,15 +246,15 @@ class DenseMatrix:
             sums.store(line * width, encoded.initial(rows, first + line, width).bitcast(I32))
         for start in b.loop(0, encoded.vectors, self._chunk):
             stop = b.minimum(start + self._chunk, encoded.vectors)
-            for at in b.loop(columns):
+            for at in b.loop(0, columns, strip):
 
                 def decode(
                     vector: b.Index, count: int | None, at: b.Value = at, start: b.Value = start
                 ) -> None:
-                    decoded.store(
-                        place(at, vector - start),
-                        self._weights(weights, column + at, vector, count),
-                    )
+                    """The columns of a strip alternate, so that the inner loop reads one stream."""
+                    for own in range(strip):
+                        words = self._weights(weights, column + at + own, vector, count)
+                        decoded.store((at * self._chunk + (vector - start) * strip + own) * lanes, words)
 
                 encoded.sweep(start, stop, decode)
             for top in b.loop(0, count, block_rows):
@@ -252,7 +264,7 @@ class DenseMatrix:
                     # Each strip fetches one row of the next block.
                     coming = (first + top + block_rows + at // strip % block_rows) * encoded.pitch
                     for step in unrolled(0, stop - start, self.tiling.unroll):
-                        rows.words.prefetch(coming + (start + step) * lanes)
+                        rows.words.prefetch(coming + (start + step) * lanes, lanes)
                         weights.prefetch(fetched, step_weights // 2, level=2)
                         fetched += pace
                         loaded = [
@@ -303,6 +315,7 @@ def quantized_matmul(
     blocks: Sequence[int] | None,
 ) -> jax.Array:
     def scaled(spot: Spot, sums: b.Value, x_scales: b.Buffer | None, w_scales: b.Buffer) -> b.Value:
+        sums = sums * 256.0 if matrix.arithmetic.reads_fp8 else sums
         return (sums if x_scales is None else sums * x_scales[spot.row]) * spot.of_columns(w_scales)
 
     rows = x.size // x.shape[-1]
