@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import Tracer
 
 from quiree.compiler import entries
@@ -16,7 +17,7 @@ from quiree.compiler.bundling import Compiled
 from quiree.compiler.tracing import Program, parameter_names, trace
 from quiree.compiler.tuning_files import with_tuning
 from quiree.runtime import arguments, trees
-from quiree.runtime.arrays import PackedWeight
+from quiree.runtime.arrays import DeviceArray, PackedWeight
 from quiree.runtime.bundle import IREE_VERSION
 from quiree.runtime.calls import EntryPoint
 from quiree.runtime.devices import Device
@@ -72,7 +73,7 @@ class Jitted:
 
     def __call__(self, /, *values: Any, out: Any = None, **named: Any) -> Any:
         values = self._in_order(values, named) if named else values
-        entry = self._entries.get(_shape_key(values))
+        entry = self._entries.get(tuple(map(_shape_key, values)))
         if entry is None and out is None and any(isinstance(v, Tracer) for v in jax.tree.leaves(values)):
             return self._function(*values)
         return (entry or self._entry(values))(*values, out=out)
@@ -107,7 +108,7 @@ class Jitted:
         return self._putters[key].put(value)
 
     def _entry(self, values: tuple[Any, ...]) -> EntryPoint:
-        key = _shape_key(values)
+        key = tuple(map(_shape_key, values))
         if key not in self._entries:
             with self._compiling, about(self._name):
                 if key not in self._entries:
@@ -159,6 +160,8 @@ def _without_position(
 
 
 def _shape_key(value: Any) -> Any:
+    if type(value) is DeviceArray or type(value) is np.ndarray:  # The usual ones, first for speed.
+        return value.shape, value.dtype, False
     if type(value) is PackedWeight:
         return value.record.items, value.bits, value.group_size
     if isinstance(value, Quantized):

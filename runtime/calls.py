@@ -188,6 +188,16 @@ def _host_view(value: Any) -> Any:
     return value.shared if type(value) is DeviceArray else value if type(value) is np.ndarray else None
 
 
+def _overlap(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if type(first) is DeviceArray and type(second) is DeviceArray:
+        one, other = first.span, second.span
+        return bool(one and other and one.start < other.stop and other.start < one.stop)
+    views = _host_view(first), _host_view(second)
+    return views[0] is not None and views[1] is not None and np.shares_memory(*views)
+
+
 def _same_array(first: Any, second: Any) -> bool:
     """Each argument from another library becomes a device array of its own."""
     if type(first) is not DeviceArray or type(second) is not DeviceArray:
@@ -296,10 +306,14 @@ class EntryPoint:
         program, found = self._program, list[Any]()
         arguments.flatten(self.signature.result, out, "out", found)
         for index, slot in enumerate(program.results):
-            name = "out" if len(found) == 1 else f"leaf {index} of out"
+            value, name = found[index], "out" if len(found) == 1 else f"leaf {index} of out"
             donor = self.signature.aliases.get(index)
             wanted = rows if rows and donor is None else None
-            value = found[index] = arguments.accept(found[index], name, slot.tensor, wanted, program.device)
+            shape = slot.shape if wanted is None else (wanted, *slot.shape[1:])
+            kind = type(value)
+            usual = kind is np.ndarray or (kind is DeviceArray and value.device is program.device)
+            if not (usual and value.shape == shape and value.dtype == slot.dtype):
+                value = found[index] = arguments.accept(value, name, slot.tensor, wanted, program.device)
             if donor is not None and not _same_array(value, leaves[donor]):
                 raise ArgumentError(
                     f"{name} must be {program.names[donor]}, put on the device and updated in place"
@@ -313,38 +327,31 @@ class EntryPoint:
         given = leaves + [None if at in self.signature.aliases else value for at, value in enumerate(outs)]
         written = [at for at in self._donated if type(leaves[at]) is DeviceArray]
         written += [at for at in range(len(leaves), len(given)) if given[at] is not None]
-        positions: dict[int, list[int]] = {}
-        for at, value in enumerate(given):
-            positions.setdefault(id(value), []).append(at)
-        on_host = {at: view for at, value in enumerate(given) if (view := _host_view(value)) is not None}
-        spans = {
-            at: value.span for at, value in enumerate(given) if type(value) is DeviceArray and value.span
-        }
+        identities = list(map(id, given))
         for at in written:
-            clashes = positions[id(given[at])]
-            if span := spans.get(at):
-                clashes = [
-                    other for other, its in spans.items() if its.start < span.stop and span.start < its.stop
-                ]
-            if at in on_host:
-                clashes = [other for other, view in on_host.items() if np.shares_memory(view, on_host[at])]
-            for other in clashes:
-                if other != at:
-                    names = self._program.names + ["out"] * len(outs)
-                    raise ArgumentError(
-                        f"{names[at]} is written by the call, so it can't share memory with {names[other]}"
-                    )
+            is_private = type(given[at]) is DeviceArray and given[at].span is None
+            if not is_private or identities.count(identities[at]) > 1:
+                self._check_alone(given, at)
             if type(given[at]) is DeviceArray and given[at].dtype == I32:
                 plan.do(setattr, given[at], "known", None)
+
+    def _check_alone(self, given: list[Any], at: int) -> None:
+        for other, value in enumerate(given):
+            if other != at and _overlap(given[at], value):
+                names = self._program.names + ["out"] * len(given)
+                raise ArgumentError(
+                    f"{names[at]} is written by the call, so it can't share memory with {names[other]}"
+                )
 
     def _run_guard(self, guard: Guard, values: list[Any]) -> None:
         """Indices that a device computed are not read back. The kernels bound those."""
         arrays: list[Any] = [value.known if type(value) is DeviceArray else value for value in values]
-        if not any(array is None for array in arrays):
+        for array in arrays:
+            if array is None:
+                return
             if self._program.device.is_queued:
-                for array in arrays:
-                    queues.settle(array)
-            try:
-                GUARDS[guard.check](*arrays, **guard.limits)
-            except ArgumentError as error:
-                raise ArgumentError(f"{self.name}: {error}") from None
+                queues.settle(array)
+        try:
+            GUARDS[guard.check](*arrays, **guard.limits)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.name}: {error}") from None
