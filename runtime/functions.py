@@ -32,11 +32,19 @@ class Executable:
         with reporting(f"can't load the program on {device.target}"):
             self.module = rt.VmModule.copy_buffer(_instance(), vmfb)
         self.context = self._context_on(device.hal)
+        self._pacers: dict[str, Pacer] = {}
 
     @functools.cached_property
     def threaded_context(self) -> Any:
         assert isinstance(self.device, Host)
         return self._context_on(self.device.workers)
+
+    def pacer(self, functions: Sequence["Function"]) -> Pacer:
+        """One for all calls of these functions in a row, so that what one learns serves the others."""
+        name = " and ".join(function.symbol for function in functions)
+        return self._pacers.setdefault(
+            name, Pacer(self, name, sum(function.nbytes for function in functions))
+        )
 
     def start_workers(self) -> None:
         """Does now what the first call on several cores would."""
@@ -103,7 +111,7 @@ class Function:
         self.alignment = 16 if ONLY_KERNELS in self._function.reflection else devices.ALIGNMENT
         self.nbytes = sum(tensor.nbytes for tensor in (*inputs, *outputs))
         self.has_large_arrays = self.nbytes > _KEPT_STAGING_BYTES
-        self._pacer = Pacer(executable, symbol, self.nbytes)
+        self._pacer = executable.pacer([self])
 
     def invoke(self, arguments: Any, results: Any) -> None:
         device = self.executable.device

@@ -18,7 +18,7 @@ _FEW = 24
 
 
 def indices_below(indices: HostArray, *, name: str, count: int, of: str) -> None:
-    if 0 < indices.size <= _FEW and 0 <= min(few := indices.ravel().tolist()) and max(few) < count:
+    if 0 < indices.size <= _FEW and min(few := indices.ravel().tolist()) >= 0 and max(few) < count:
         return
     outside = ((indices < 0) | (indices >= count)).ravel()
     if outside.any():

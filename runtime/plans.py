@@ -74,8 +74,7 @@ class Prepared(Plan):
     def finish(self) -> None:
         """Follows the last step."""
         if self._recording:
-            self._recording.finish()
-            self._steps.append(self._recording.replay)
+            self._steps.append(self._recording.finish())
             self._recording = None
 
     def __call__(self) -> Any:

@@ -1,11 +1,12 @@
 """Calls on the CPU whose commands are recorded once, with their buffers, and then replayed."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from iree import runtime as rt
 
 from quiree.runtime import devices
-from quiree.runtime.cores import Pacer
 
 if TYPE_CHECKING:
     from quiree.runtime.functions import Executable, Function
@@ -22,7 +23,6 @@ class Recording:
     def __init__(self, executable: "Executable") -> None:
         self.executable, self._functions = executable, list["Function"]()
         self._contexts = [executable.context, *([] if devices.forked else [executable.threaded_context])]
-        self._replay, self._no_results = executable.module.lookup_function(REPLAY), rt.VmVariantList(0)
         self._commands = [self._call(context, BEGIN, rt.VmVariantList(0)) for context in self._contexts]
 
     def add(self, function: "Function", arguments: Any) -> None:
@@ -34,14 +34,12 @@ class Recording:
             extended.push_ref(commands.get_as_ref(0))
             self._call(context, RECORD + function.symbol, extended)
 
-    def finish(self) -> None:
+    def finish(self) -> Callable[[], None]:
+        """Returns what replays it."""
         for context, commands in zip(self._contexts, self._commands, strict=True):
             self._call(context, FINISH, commands)
-        name = " and ".join(function.symbol for function in self._functions)
-        self._pacer = Pacer(self.executable, name, sum(function.nbytes for function in self._functions))
-
-    def replay(self) -> None:
-        self._pacer.run(self._replay, self._commands, self._no_results)
+        pacer, replay = self.executable.pacer(self._functions), self.executable.module.lookup_function(REPLAY)
+        return functools.partial(pacer.run, replay, self._commands, rt.VmVariantList(0))
 
     def _call(self, context: Any, symbol: str, arguments: Any) -> Any:
         results = rt.VmVariantList(1)
