@@ -185,9 +185,11 @@ class AffineMatrix:
             sums = {cell: b.Variable(0, I32, self._lanes) for cell in cells}
             for step in steps(start, start + self._run):
                 vectors = codes(step)
-                for (row, digit, panel), total in sums.items():
-                    word = rows.words[records[row] + digit * digits.steps + step]
-                    total.set(dot.step(total, vectors[panel], word.broadcast(self._lanes)))
+                for (row, record), digit in itertools.product(enumerate(records), range(digits.count)):
+                    # Once for all panels: LLVM merges no loads across a pinned step.
+                    word = rows.words[record + digit * digits.steps + step].broadcast(self._lanes)
+                    for panel, vector in enumerate(vectors):
+                        sums[row, digit, panel].set(dot.step(sums[row, digit, panel], vector, word))
             for (row, digit, panel), total in sums.items():
                 parts[row][panel].append(dot.finish(total, 256**digit))
         return [[functools.reduce(operator.add, of_panel) for of_panel in of_row] for of_row in parts]

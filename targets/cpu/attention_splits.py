@@ -13,7 +13,8 @@ from quiree.targets.common.attention_batch import Sequence
 from quiree.targets.common.attention_plan import Dealer, Plan, Squads
 from quiree.targets.common.attention_softmax import HIDDEN, NO_TOP, Softmax, capped
 from quiree.targets.cpu import CpuVariant
-from quiree.targets.cpu.attention_vectors import Pairs, any_lane, carve, floats_in, folded
+from quiree.targets.cpu.attention_vectors import Pairs, carve, floats_in
+from quiree.targets.cpu.lanes import any_lane, folded
 
 # The keys whose values are added to the sums in one go.
 _STEP = 8

@@ -12,7 +12,8 @@ from quiree.targets import builder as b
 from quiree.targets.common.attention_plan import Dealer, Plan, Tile
 from quiree.targets.common.attention_softmax import HIDDEN, NO_TOP, Softmax, capped, reciprocal
 from quiree.targets.cpu import CpuVariant
-from quiree.targets.cpu.attention_vectors import Pairs, Table, carve, floats_in, transposed
+from quiree.targets.cpu.attention_vectors import Pairs, Table, carve, floats_in
+from quiree.targets.cpu.lanes import transposed
 
 STRIP_VECTORS = 3
 # The keys between two updates of the softmax.

@@ -14,15 +14,16 @@ from quiree.targets import builder as b
 from quiree.targets.builder.floats import fp8_over_256
 from quiree.targets.cpu import CpuVariant, cpu_variant
 from quiree.targets.cpu.dots import Step
+from quiree.targets.cpu.lanes import folded
 from quiree.targets.cpu.matmul import Form, LoadRow, Projection, Rows, Scratch, Spot, Tiling, matmul, unrolled
 from quiree.targets.cpu.routing import OneMatrix
 from quiree.targets.tuning import candidates, tuned
 from quiree.targets.variant import Site, kernel
 
 # The vectors along K whose products are summed lane by lane before the lanes are added.
-_CHUNK_VECTORS = 64
+_CHUNK_VECTORS = 48
 _STREAM_COLUMNS = 4
-_DECODED_BYTES = 24 << 10
+_DECODED_BYTES = 18 << 10
 _PAGE_BYTES = 4096
 
 candidates(
@@ -281,19 +282,12 @@ class DenseMatrix:
 
 
 def _sum_each(vectors: Sequence[b.Value]) -> b.Value:
-    """Lane i of the result is the sum of vector i. Vectors fold into each other, half at a time."""
-    values = list(vectors)
-    while values[0].lanes > len(values):
-        half = values[0].lanes // 2
-        values = [value.shuffle(range(half)) + value.shuffle(range(half, 2 * half)) for value in values]
-    lanes = values[0].lanes
-    while len(values) > 1:
-        half = len(values) // 2
-        low = [lane - half + lanes if lane & half else lane for lane in range(lanes)]
-        high = [lane + lanes if lane & half else lane + half for lane in range(lanes)]
-        pairs = zip(values[:half], values[half:], strict=True)
-        values = [first.shuffle(low, second) + first.shuffle(high, second) for first, second in pairs]
-    return values[0]
+    """Lane i of the result is the sum of vector i."""
+    sums = folded(list(vectors))
+    while sums.lanes > len(vectors):
+        half = sums.lanes // 2
+        sums = sums.shuffle(range(half)) + sums.shuffle(range(half, 2 * half))
+    return sums
 
 
 @kernel(LINEAR)
