@@ -105,7 +105,8 @@ def main(pattern="*"):
                 sizes.append(list(GROWTHS[name](large)))
             for at, ((job, (seconds, peak)), (_, (longer, higher))) in enumerate(zip(*sizes, strict=True)):
                 print(
-                    f"| {'' if at else name} | {job} | {seconds:.1f} to {longer:.1f} | {longer / seconds:.1f}x "
+                    f"| {'' if at else name} | {job} "
+                    f"| {seconds:.1f} to {longer:.1f} | {longer / seconds:.1f}x "
                     f"| {peak / 1e6:.0f} to {higher / 1e6:.0f} | {higher / peak:.1f}x |",
                     flush=True,
                 )

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 # Waking the workers costs tens of microseconds. Between these times, both ways are tried.
 _ALWAYS_INLINE = 40e-6
 _ALWAYS_THREADED = 600e-6
-_CALLS_BETWEEN_TRIALS = 64
+_CALLS_BETWEEN_TRIALS = 128
+# Several in a row, since the first finds the workers asleep and their caches cold.
+_TRIAL_CALLS = range(2, 6)
 _LARGE_BYTES = 1 << 20
 
 
@@ -23,7 +25,7 @@ class Pacer:
 
     def __init__(self, executable: "Executable", name: str, nbytes: int) -> None:
         self._executable, self._name, self._calls = executable, name, 0
-        # The latest time of a call on this thread, and on the workers.
+        # The recent time of a call on this thread, and on the workers.
         self._seconds = [1.0, 0.0] if nbytes > _LARGE_BYTES else [0.0, 0.0]
 
     def run(self, function: Any, arguments: Sequence[Any], results: Any) -> None:
@@ -38,7 +40,9 @@ class Pacer:
                 _invoke_on_workers(context, function, arguments[1], results)
             else:
                 context.invoke(function, arguments[0], results)
-            self._seconds[threaded] = time.perf_counter() - start
+            taken, usual = time.perf_counter() - start, self._seconds[threaded]
+            # One slow call is more often noise than news.
+            self._seconds[threaded] = taken if taken < 1.1 * usual else max(1.1 * usual, taken / 2)
         except (RuntimeError, ValueError, IndexError, MemoryError) as error:
             raise devices.failure(f"{self._name} failed on {executable.device.target}", error) from None
         finally:
@@ -49,7 +53,7 @@ class Pacer:
         if threaded > _ALWAYS_THREADED and inline > _ALWAYS_THREADED:
             return True
         self._calls += 1
-        return (threaded < inline) != (self._calls % _CALLS_BETWEEN_TRIALS == 2)
+        return (threaded < inline) != (self._calls % _CALLS_BETWEEN_TRIALS in _TRIAL_CALLS)
 
 
 def _invoke_on_workers(context: Any, function: Any, arguments: Any, results: Any) -> None:

@@ -42,9 +42,8 @@ class Executable:
     def pacer(self, functions: Sequence["Function"]) -> Pacer:
         """One for all calls of these functions in a row, so that what one learns serves the others."""
         name = " and ".join(function.symbol for function in functions)
-        return self._pacers.setdefault(
-            name, Pacer(self, name, sum(function.nbytes for function in functions))
-        )
+        nbytes = sum(function.nbytes for function in functions)
+        return self._pacers.setdefault(name, Pacer(self, name, nbytes))
 
     def start_workers(self) -> None:
         """Does now what the first call on several cores would."""
