@@ -10,6 +10,7 @@ from quiree.compiler.windows import keep_apart, may_be_window, may_be_written_un
 from quiree.targets.variant import Variant
 
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
+_RENAMING = ("stablehlo.reshape", "stablehlo.bitcast_convert")
 
 
 class Linker:
@@ -124,12 +125,12 @@ def _write_once(editor: Editor, result: int, storage: Any) -> bool:
     value, is_read = editor.terminator.operands[result], False
     while maker := producer(value):
         is_read |= len(list(value.uses)) > 1
-        if maker.name not in ("stablehlo.reshape", "stablehlo.bitcast_convert"):
+        if maker.name not in _RENAMING:
             break
         value = maker.operands[0]
-    if not (maker and maker.name == "flow.dispatch"):
+    if not (maker and maker.name == "flow.dispatch" and _is_only_read_by_kernels(value)):
         return False
-    tied = [at.value for at in maker.attributes["tied_operands"]]
+    tied = _tied(maker)
     if tied[0] >= 0 and tied[value.result_number - 1] >= 0 > tied[value.result_number]:
         # Operands are bound before the other results, so the first of those keeps its place.
         tied[value.result_number] = len(maker.operands)
@@ -144,6 +145,27 @@ def _write_once(editor: Editor, result: int, storage: Any) -> bool:
         segments = {"operandSegmentSizes": ir.Attribute.parse("array<i32: 1, 0, 1, 0>")}
         alias = ir.Operation.create("hal.tensor.alias", [value.type], [value, storage], segments)
     value.replace_all_uses_except(alias.result, alias)
+    return True
+
+
+def _tied(dispatch: Any) -> list[int]:
+    return [at.value for at in dispatch.attributes["tied_operands"]]
+
+
+def _is_only_read_by_kernels(value: Any) -> bool:
+    """Anything else may update it in place, while IREE returns a copy that the caller never sees."""
+    for use in value.uses:
+        user = use.owner.operation
+        if user.name in _RENAMING:
+            # IREE copies for a change of type, but for one of sign.
+            types = {str(each.type.element_type).removeprefix("u") for each in (value, user.result)}
+            if len(types) > 1 or not _is_only_read_by_kernels(user.result):
+                return False
+        elif user.name == "flow.dispatch":
+            if use.operand_number in _tied(user):
+                return False
+        elif user.name != "func.return":
+            return False
     return True
 
 
