@@ -25,7 +25,8 @@ class Program:
     def __init__(self, executable: Executable, build: Build, name: str, signature: Signature) -> None:
         self.device, self.signature, self.layout = executable.device, signature, build.layout
         self.is_rows: list[bool] = []
-        self.is_donated: list[bool] = []
+        # The leaves that the function may write, whether or not it returns them.
+        self.donated: list[int] = []
         self.leaves: list[Slot] = []
         self.names: list[str] = []
         # For each input of the function, its first leaf, and what packs three leaves into it.
@@ -41,10 +42,10 @@ class Program:
                 if not packer:
                     self.sources.append((len(self.leaves), None))
                     inputs.append(tensor)
+                self.donated += [len(self.leaves)] if parameter.donated and not packer else []
                 self.leaves.append(Slot(tensor))
                 self.names.append(full_name)
                 self.is_rows.append(parameter.rows)
-                self.is_donated.append(parameter.donated and not packer)
         self.results = list(map(Slot, trees.tensors(signature.result)))
         self.functions = [
             Function(
@@ -65,7 +66,7 @@ class Program:
     def run(self, plan: Plan, leaves: list[Any], rows: int, outs: Sequence[Any] | None) -> list[Any]:
         """Returns the result's leaves. `rows` counts only where there are buckets."""
         buckets, aliases = self.signature.buckets, self.signature.aliases
-        for leaf in aliases.values():
+        for leaf in self.donated:
             leaves[leaf] = self._donated(plan, leaves[leaf], self.leaves[leaf])
         inputs = [
             leaves[at] if packer is None else packer.pack(plan, leaves, at) for at, packer in self.sources
@@ -212,7 +213,7 @@ class EntryPoint:
         self.name, self.signature, self._program, self._bound = name, program.signature, program, tuple(bound)
         self._parameters = [(parameter.tree, parameter.name) for parameter in self.signature.parameters]
         self._names = [name for _, name in self._parameters[: len(self._parameters) - len(bound)]]
-        self._donated = [at for at, donated in enumerate(program.is_donated) if donated]
+        self._donated = program.donated
         for guard in self.signature.guards:
             if guard.check not in GUARDS:
                 raise BundleError(

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ class Pacer:
     """Times the calls of one function, whose arrays come to `nbytes`. Both ways give the same bits."""
 
     def __init__(self, executable: "Executable", name: str, nbytes: int) -> None:
-        self._executable, self._name, self._calls = executable, name, 0
+        self._executable, self._name, self._calls = weakref.proxy(executable), name, 0
         # The recent time of a call on this thread, and on the workers.
         self._seconds = [1.0, 0.0] if nbytes > _LARGE_BYTES else [0.0, 0.0]
 

@@ -3,6 +3,7 @@
 import threading
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -108,7 +109,7 @@ class Stepper:
         count = sum(chunk.outputs for chunk in checked)
         results = np.empty(count, I32) if greedy else np.empty((count, self._info.vocabulary), F32)
         done = 0
-        with self._lock, self._hidden.device.together():
+        with self._lock, self._recovering(), self._hidden.device.together():
             for pieces in self._calls(checked, self._most_tokens):
                 rows, wanted = self._fill_tables(pieces)
                 if rows == len(wanted) <= self._info.sequences:
@@ -129,6 +130,15 @@ class Stepper:
                 outputs, _ = entry(*self._arguments(self._fill_tables(pieces)[0]))
                 parts.append(np.stack([np.asarray(output) for output in outputs]))
         return np.concatenate(parts, axis=1)
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """After a GPU's failure, a prepared call would still wait on the semaphore that failed."""
+        try:
+            yield
+        except TargetError:
+            self._decodes.clear()
+            raise
 
     def _checked(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         """All are checked before the first is run, so that a refused step changes nothing."""

@@ -125,7 +125,7 @@ class _ExportedProgram(Program):
         ]
         self.names, self.leaves = [name for _, name, _ in leaves], [Slot(tensor) for *_, tensor in leaves]
         self.is_rows = [parameter.rows for parameter, *_ in leaves]
-        self.is_donated = [parameter.donated for parameter, *_ in leaves]
+        self.donated = [at for at, (parameter, *_) in enumerate(leaves) if parameter.donated]
         self.results = list(map(Slot, trees.tensors(signature.result)))
         donated, here = (
             tuple(signature.aliases.values()),

@@ -1,5 +1,6 @@
 """One small model, used as a program and a server would use it."""
 
+import contextlib
 import hashlib
 import json
 import mmap
@@ -307,8 +308,8 @@ def test_a_layer_decodes_in_seven_dispatches_of_tuned_kernels(folder):
     assert sum(kernels.values()) - kernels["embedding_lookup"] + kernels["linear_residual"] == 7
 
 
-def test_a_decode_step_on_the_cpu_is_one_replay(model, monkeypatch):
-    calls, run = [], Pacer.run
+def test_a_decode_step_on_the_cpu_is_one_replay(folder, monkeypatch):
+    model, calls, run = quiree.load_model(folder, "cpu"), [], Pacer.run
     monkeypatch.setattr(Pacer, "run", lambda pacer, *rest: calls.append(rest[0].name) or run(pacer, *rest))
     model.step([Chunk([1], 0, [0])])
     model.step([Chunk([1], 0, [0]), Chunk([2], 0, [1])])
@@ -406,6 +407,12 @@ def test_a_gpu_agrees_with_the_cpu(model, folder, tmp_path, gpu, monkeypatch):
     monkeypatch.setattr(device, "wait", lambda moment: events.append("the wait") or wait(moment))
     other.step(decode)
     assert events == ["a copy", "step_1", "head_1", "a copy", "the wait"]
+
+    logits = other.step(decode)
+    submit(lambda ready, done: lambda: done.semaphore.fail("it broke"), "a fault")
+    with contextlib.suppress(quiree.TargetError):
+        other.step(decode)
+    assert_same_bits(other.step(decode), logits)
 
 
 @pytest.mark.parametrize(
