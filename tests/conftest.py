@@ -29,6 +29,7 @@ def _rest_lavapipe():
         device = open_device("vulkan")
         # The cache of devices, this name and the call's own argument.
         if device.is_software and sys.getrefcount(device) == 3:
+            device.spares.free()
             for name in ("_staging", "_allocator", "hal"):
                 vars(device).pop(name, None)
 

@@ -10,11 +10,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import harness
+from answers import assert_close
 from quiree.compiler import entries
 from quiree.ops.attention_contiguous import FLASH_ATTENTION as FLASH
 from quiree.ops.attention_paged import RAGGED_PAGED_ATTENTION as PAGED
 from quiree.ops.draw import Draw
-from quiree.runtime.compare import Answer, compare
 from quiree.runtime.dtypes import I32
 from quiree.targets import builder as b
 from quiree.targets.catalog import resolve
@@ -79,12 +79,6 @@ def compiled(target):
 def _lets_the_device_close():
     yield
     compiled.cache_clear()
-
-
-def assert_close(result, expected):
-    result = np.asarray(result)
-    verdict = compare(Answer.of(np.asarray(expected, np.float64), result.dtype), result)
-    assert verdict.problem is None, verdict
 
 
 def alone(arrays, index, tokens=None):
@@ -152,7 +146,7 @@ def test_indices_from_the_device_are_bounded_as_the_definition_says(target, kv_l
     module = compiled(target)
     stale = module.put(np.full_like(q, 7))
     result = module["bf16"](q, pages, *harness.computed_on_device(module, indices), out=stale)
-    assert_close(result, definition(**options)(q, pages, *indices))
+    assert_close(result, np.asarray(definition(**options)(q, pages, *indices), np.float64))
 
 
 @functools.cache

@@ -16,12 +16,12 @@ from iree.runtime import MemoryType
 
 import harness
 import quiree
+from answers import assert_close
 from quiree import ops
 from quiree.compiler.tracing import parameter_names, trace
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS
 from quiree.runtime import cuda_context, functions
-from quiree.runtime.compare import Answer, compare
 from quiree.runtime.devices import DLPACK_CUDA, DLPACK_NONE, Device
 from quiree.runtime.dtypes import BF16, F32, I32
 from quiree.runtime.functions import Executable
@@ -52,6 +52,7 @@ def module(target):
         ("write", write, (CACHE, ONE), {"donate": 0}),
         ("both", lambda cache, other: write(cache, 0) + other, (CACHE, CACHE), {"donate": 0}),
         ("a.dotted name", lambda x: x + 1, (LARGE,), {}),
+        ("spent", lambda x: x.at[0].add(7.0).sum(0), (LARGE.reshape(16, -1),), {"donate": 0}),
         ("twice", lambda x: ops.residual_add(x, x), (LARGE.reshape(16, -1),), {}),
     ]
     programs = [
@@ -62,10 +63,8 @@ def module(target):
 
 
 def assert_projected(y, x):
-    assert (
-        compare(Answer.of(OPS["affine_linear"].reference(np.asarray(x), WEIGHT), BF16), np.asarray(y)).problem
-        is None
-    )
+    assert y.dtype == BF16
+    assert_close(y, OPS["affine_linear"].reference(np.asarray(x), WEIGHT))
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 4, 5, 16, 17, 33, 70])
@@ -386,6 +385,15 @@ def test_a_donated_host_array_is_left_alone(module):
     assert np.array_equal(given, CACHE)
 
 
+def test_a_donated_host_array_is_left_alone_though_it_is_not_returned(module):
+    rows = LARGE.reshape(16, -1)
+    given = placed(rows, 0)
+    run = module.spent.prepare(given)
+    for result in (module.spent(given), run(), run()):
+        assert np.array_equal(np.asarray(result), rows.sum(0) + 7)
+    assert np.array_equal(given, rows)
+
+
 @pytest.mark.parametrize("tokens", [1, 3, 37])
 def test_a_prepared_call_reads_present_values_and_allocates_nothing(module, monkeypatch, tokens):
     x = X[:tokens].copy()
@@ -414,7 +422,7 @@ def test_a_prepared_call_guards_its_index_on_every_run(module):
         for value in range(3):
             change(value)
             expected = OPS["affine_linear"].reference(x, BANK, value)
-            assert compare(Answer.of(expected, BF16), np.asarray(run())).problem is None
+            assert_close(run(), expected)
         change(3)
         with pytest.raises(ValueError, match="expert: matrix_index is 3; expected 0 to 2"):
             run()
@@ -505,6 +513,17 @@ def test_a_kernel_that_updates_a_cache_writes_its_other_result_straight_into_out
 
     program = harness.traced("f", function, *arrays, donate=op.updates)
     _, q, changed, again = map(np.asarray, harness.load([program], target).f(*arrays))
-    assert compare(Answer.of(op.reference(*arrays, **example.options)[1], q.dtype), q).problem is None
+    assert_close(q, op.reference(*arrays, **example.options)[1])
     assert np.array_equal(again, q)
     assert np.array_equal(changed, np.concatenate([q[:1] * 0, q[1:]]))
+
+
+def test_a_returned_result_is_spared_by_later_updates_of_it(target):
+    def function(x):
+        first, second = ops.residual_add(x, x), ops.residual_add(x, -x + 1)
+        return first.view(np.int32), second, first.at[0].set(0), second.at[ONE * 2].add(1)
+
+    x = np.arange(256, dtype=F32).reshape(4, 64)
+    results = harness.load([harness.traced("f", function, x)], target).f(x)
+    for actual, right in zip(results, function(jnp.asarray(x)), strict=True):
+        assert np.array_equal(np.asarray(actual), right)

@@ -15,6 +15,7 @@ from iree._runtime import libs
 
 import harness
 import quiree
+from answers import assert_close
 from quiree import ops
 from quiree.compiler.building import build_all
 from quiree.compiler.bundling import Compiled
@@ -22,7 +23,7 @@ from quiree.ops.draw import Draw
 from quiree.ops.op import OPS
 from quiree.runtime import trees
 from quiree.runtime.bundle import Bundle
-from quiree.runtime.compare import Answer, compare
+from quiree.runtime.compare import compare
 from quiree.runtime.dtypes import BF16, F32, I8, I32, U8
 from quiree.runtime.hardware import cpu_features
 from quiree.runtime.quantized import BITS, GROUP_SIZES
@@ -231,7 +232,7 @@ def test_blocks_override_the_tile():
                 x, w_q, w_scale
             )
         )
-        assert compare(Answer.of(W8.reference(x, w_q, w_scale, x_q_dtype="int8"), y.dtype), y).problem is None
+        assert_close(y, W8.reference(x, w_q, w_scale, x_q_dtype="int8"))
 
 
 affine_cases = st.builds(

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
-from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -13,7 +12,7 @@ import typer
 
 import snippets
 from quiree.cli import app
-from requirements import require
+from requirements import require_oracle
 from snippets import CHECKOUT
 
 README, PAGES = CHECKOUT / "README.md", sorted((CHECKOUT / "docs").glob("*.md"))
@@ -64,7 +63,7 @@ def test_the_page_runs(reader, folder, readme, page):
 @pytest.mark.parametrize("example", EXAMPLES, ids=file_name)
 def test_the_example_finds_its_answer_right(reader, readme, example):
     if "import torch" in example.read_text(encoding="utf-8"):
-        require("torch", None if find_spec("torch") else "PyTorch is not installed")
+        require_oracle("torch")
     reader(snippets.run_program, example)
 
 

@@ -1,7 +1,5 @@
 """The quantizer and the reader against the real MLX and mlx-lm."""
 
-from importlib.util import find_spec
-
 import numpy as np
 import pytest
 
@@ -11,18 +9,12 @@ from quiree.runtime import checkpoint_writer
 from quiree.runtime.dtypes import FLOATS, parse_dtype
 from quiree.runtime.quantize import quantize_checkpoint
 from quiree.runtime.quantized import BITS, GROUP_SIZES
-from requirements import require
-
-
-def need(package):
-    require(
-        "mlx", None if find_spec(package) else f"{package} is not installed; it is in the `oracles` extra"
-    )
+from requirements import require_oracle
 
 
 @pytest.fixture(scope="module")
 def mx():
-    need("mlx")
+    require_oracle("mlx")
     import mlx.core
 
     with mlx.core.stream(mlx.core.cpu):  # The Metal quantizer rounds differently.
@@ -31,7 +23,7 @@ def mx():
 
 @pytest.fixture(scope="module")
 def mlx_lm(mx):
-    need("mlx_lm")
+    require_oracle("mlx", "mlx_lm")
     import mlx_lm
 
     return mlx_lm

@@ -1,7 +1,5 @@
 """Whole models against transformers and mlx-lm."""
 
-from importlib.util import find_spec
-
 import numpy as np
 import pytest
 
@@ -18,7 +16,7 @@ from quiree.runtime.hub import find_model
 from quiree.runtime.model_cases import kl_divergence, top1_agreement
 from quiree.runtime.parity import check_bundle
 from quiree.runtime.quantize import quantize_checkpoint
-from requirements import require, slow
+from requirements import require_oracle, slow
 
 TOKENS = np.random.default_rng(1).integers(0, 96, 45).tolist()
 ONE_BUCKET = {"tokens": 12, "sequences": 1, "page_size": 8, "context": 64}
@@ -38,16 +36,9 @@ FAMILIES = {
 }
 
 
-def need(name, *packages):
-    for package in packages:
-        require(
-            name, None if find_spec(package) else f"{package} is not installed; it is in the `oracles` extra"
-        )
-
-
 @pytest.fixture(scope="module")
 def transformers():
-    need("transformers", "torch", "transformers")
+    require_oracle("transformers", "torch", "transformers")
     import transformers
 
     return transformers
@@ -55,7 +46,7 @@ def transformers():
 
 @pytest.fixture(scope="module")
 def mlx_lm():
-    need("mlx", "mlx_lm")
+    require_oracle("mlx", "mlx_lm")
     import mlx.core
     import mlx_lm
 

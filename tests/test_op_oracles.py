@@ -1,7 +1,5 @@
 """The references against other libraries and stated bounds, and the ops working together."""
 
-from importlib.util import find_spec
-
 import jax
 import numpy as np
 import pytest
@@ -13,13 +11,13 @@ from quiree.ops.op import OPS
 from quiree.runtime.compare import Answer, compare
 from quiree.runtime.dtypes import F32, FP8
 from quiree.runtime.quantized import BITS, KV_FORMATS
-from requirements import require
+from requirements import require_oracle
 from spec_examples import QUICK_COMPILE
 
 
 @pytest.fixture(scope="module")
 def mx():
-    require("mlx", None if find_spec("mlx") else "mlx is not installed; it is in the `oracles` extra")
+    require_oracle("mlx")
     import mlx.core
 
     return mlx.core

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import quiree
+from answers import assert_close
 from harness import assert_parity, op_sources
 from quiree import ops
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS
-from quiree.runtime.compare import Answer, compare
 from quiree.runtime.dtypes import BF16, F16, F32, FP8, I8, I32, U8, U32
 from quiree.runtime.trees import Tensor
 from quiree.targets import builder as b
@@ -80,10 +80,6 @@ def gpu(target):
 
 def run(gpu, function, *arguments):
     return [np.asarray(result) for result in quiree.jit(function, target=gpu)(*arguments)]
-
-
-def assert_close(actual, expected):
-    assert compare(Answer.of(expected, actual.dtype), actual).problem is None
 
 
 def test_cases_match_their_references(gpu):

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import quiree
+from answers import assert_close
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS, Op
 from quiree.runtime import trees
-from quiree.runtime.compare import Answer, compare
 from quiree.targets import tpu
 from quiree.targets.catalog import VARIANTS
 from quiree.targets.variant import DeclinedError, Site
@@ -55,7 +55,7 @@ def interpreted(name, example, target="tpu:v6e", interpret=CHECKED):
 
 def assert_matches(results, expected):
     for result, wanted in zip(results, trees.leaves(expected), strict=True):
-        assert compare(Answer.of(wanted, result.dtype), result).problem is None
+        assert_close(result, wanted)
     assert not interpret_pallas_call.races.races_found
 
 

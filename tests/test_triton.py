@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import quiree
+from answers import assert_close
 from quiree.ops.affine import round_to_int8
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS, Op
@@ -82,7 +83,7 @@ def check(name, arguments, options, site, *, like=None, rows=slice(None), **othe
         answers = jax.tree.leaves(OPS[name].reference(*(like or arguments), **options))
     results, launches = interpret(name, arguments, options, site, answers[0], **others)
     for answer, result in zip(answers, results, strict=True):
-        assert compare(Answer.of(answer[rows], result.dtype), result[rows]).problem is None
+        assert_close(result[rows], answer[rows])
     return launches
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import harness
 import quiree
+from answers import assert_close
 from matrix_emulation import EmulatedUnit
 from quiree import ops
 from quiree.compiler import entries, phases
@@ -17,7 +18,6 @@ from quiree.compiler.matrix_shaders import made_valid
 from quiree.ops.draw import Draw
 from quiree.ops.op import OPS
 from quiree.runtime import hardware
-from quiree.runtime.compare import Answer, compare
 from quiree.runtime.devices import open_device
 from quiree.runtime.dtypes import BF16, F32, I8
 from quiree.targets import vulkan
@@ -76,10 +76,6 @@ def variant(request):
     usable = [v for v in (*vulkan.VARIANTS, LAVAPIPE) if v.matrices and features.issuperset(v.requires)]
     require("matrices", None if usable else "this Vulkan device has no cooperative matrices")
     return usable[0]
-
-
-def assert_close(actual, expected):
-    assert compare(Answer.of(expected, actual.dtype), actual).problem is None
 
 
 def test_cases_match_their_references(variant):
