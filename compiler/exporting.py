@@ -16,7 +16,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from quiree.compiler.selection import specs_of
-from quiree.compiler.stablehlo import Use, replace, spec_of, usual_promotion
+from quiree.compiler.stablehlo import Use, replace, spec_of, terminator_of, usual_promotion
 from quiree.compiler.tracing import Program
 from quiree.runtime.errors import ArgumentError, about, explaining
 from quiree.runtime.hardware import TPU_GENERATIONS
@@ -88,7 +88,7 @@ def _lowering() -> Iterator[None]:
 def _stand_in(module: Any, variant: TpuVariant) -> jax.export.Exported:
     """An artifact with the signature of the module's `main`, since JAX can't export StableHLO itself."""
     body = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0]
-    results = list(map(spec_of, body.operations[len(body.operations) - 1].operands))
+    results = list(map(spec_of, terminator_of(body).operands))
 
     def main(*leaves: Any) -> list[jax.Array]:
         return [jnp.zeros(result.shape, result.dtype) for result in results]

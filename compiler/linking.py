@@ -6,7 +6,7 @@ from typing import Any
 from iree.compiler import ir
 
 from quiree.compiler.stablehlo import Editor, is_dispatch, producer, replace
-from quiree.compiler.windows import keep_apart, may_be_window, may_be_written_unaligned
+from quiree.compiler.windows import keep_apart, may_be_window, may_be_written_unaligned, opaque
 from quiree.targets.variant import Variant
 
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
@@ -43,13 +43,16 @@ class Linker:
         needs_alignment = self._variant.backend != "cpu"
         with ir.InsertionPoint(call):
             operands = [
-                _opaque(v) if needs_alignment and may_be_window(v, unaligned=True) else v for v in operands
+                opaque(v) if needs_alignment and may_be_window(v, unaligned=True) else v for v in operands
             ]
+            # MLIR's text names an updated operand by its value, so that must be one of a kind.
+            for at in range(len(operands) - config["updated"].value, len(operands)):
+                operands[at] = opaque(operands[at]) if operands[at] in operands[:at] else operands[at]
             operands[:0] = [_zero() for _ in range(config["constants"].value)]
             results = _flow_dispatch(f"[@{symbol}::@{symbol}]", types, operands, tied)
             pairs = zip(call.results, results, strict=True)
             results = [
-                _opaque(new) if needs_alignment and may_be_written_unaligned(old) else new
+                opaque(new) if needs_alignment and may_be_written_unaligned(old) else new
                 for old, new in pairs
             ]
         replace(call, results)
@@ -70,11 +73,6 @@ def _zero() -> Any:
     return ir.Operation.create("arith.constant", [value.type], attributes={"value": value}).result
 
 
-def _opaque(value: Any) -> Any:
-    """IREE can't see through this, so the value gets a buffer of its own."""
-    return ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
-
-
 def _copy_before_overwriting(editor: Editor) -> None:
     """IREE would move one part of an array onto another with no copy between, though they may overlap."""
     for update in editor.operations("stablehlo.dynamic_update_slice"):
@@ -87,7 +85,7 @@ def _keep_arguments_intact(editor: Editor, donated: Sequence[int]) -> None:
     with ir.InsertionPoint(editor.terminator):
         for position, argument in enumerate(editor.body.arguments):
             if position not in donated:
-                _opaque(_signless(argument))
+                opaque(_signless(argument))
 
 
 def _signless(value: Any) -> Any:

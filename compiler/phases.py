@@ -6,6 +6,7 @@ from pathlib import Path
 from quiree.compiler.fences import TAKE_FENCES, is_straight, without_last_uses
 from quiree.compiler.iree_compile import compile_mlir
 from quiree.compiler.matrix_shaders import made_valid, uses_matrices
+from quiree.compiler.overwrites import EXACT_TEXT, made_safe, without_idle_copies
 from quiree.compiler.recorders import with_recorders
 from quiree.compiler.submissions import one_at_a_time
 from quiree.targets.variant import Variant
@@ -35,10 +36,13 @@ def compile_module(text: str, variant: Variant, stages: Path | None = None) -> b
         return compile_mlir(text, [*variant.flags, *phases], stages)
 
     functions = _KERNEL.sub(hollow, text)
-    if variant.takes_fences and is_straight(functions):
-        scheduled = without_last_uses(run(functions, TAKE_FENCES, "--compile-to=stream").decode())
-    else:
-        scheduled = run(functions, "--compile-to=stream").decode()
+    fences = [TAKE_FENCES] if variant.takes_fences and is_straight(functions) else []
+    merged = made_safe(run(functions, *fences, "--compile-to=flow", EXACT_TEXT).decode())
+    scheduled = without_idle_copies(
+        run(merged, *fences, "--compile-from=flow", "--compile-to=stream").decode()
+    )
+    if fences:
+        scheduled = without_last_uses(scheduled)
     whole = _KERNEL.sub(
         lambda kernel: kernels.get(kernel[2], kernel[0]), _SCRATCH.sub(_known_size, scheduled)
     )

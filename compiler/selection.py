@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from iree.compiler import ir
 
-from quiree.compiler.stablehlo import Editor, Use, is_dispatch, producer, replace, spec_of
+from quiree.compiler.stablehlo import Editor, Use, is_dispatch, producer, replace, spec_of, terminator_of
 from quiree.runtime import trees
 from quiree.runtime.arrays import PackedWeight
 from quiree.runtime.limits import check_size
@@ -171,6 +171,6 @@ def _outside_loops(value: Any) -> Any:
     """JAX passes what a loop only reads as one more carried value."""
     if producer(value) is None and (loop := value.owner.owner.operation).name == "stablehlo.while":
         body, position = loop.regions[1].blocks[0], value.arg_number
-        if body.operations[len(body.operations) - 1].operands[position] == body.arguments[position]:
+        if terminator_of(body).operands[position] == body.arguments[position]:
             return _outside_loops(loop.operands[position])
     return value

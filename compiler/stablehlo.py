@@ -54,6 +54,10 @@ def producer(value: Any) -> Any | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
+def terminator_of(block: Any) -> Any:
+    return block.operations[len(block.operations) - 1].operation
+
+
 def operations_in(root: Any, *names: str) -> list[Any]:
     """`root` and the operations inside it with any of these names, or all of them, in order."""
     found: list[Any] = []
@@ -125,7 +129,7 @@ class Editor:
 
     @property
     def terminator(self) -> Any:
-        return self.body.operations[len(self.body.operations) - 1].operation
+        return terminator_of(self.body)
 
     def inline(self) -> None:
         pipeline = "builtin.module(inline{default-pipeline=},symbol-dce)"

@@ -36,7 +36,7 @@ def may_be_window(value: Any, *, unaligned: bool = False) -> bool:
             is_slice = operation.name == "stablehlo.slice"
             yield from (o for o in operation.operands if is_slice or _may_vanish(operation, o))
 
-    for operation in filter(None, map(producer, _reachable(value, earlier))):
+    for operation in filter(None, map(producer, reachable(value, earlier))):
         # A gather of one slice may become a plain slice.
         is_one_slice = (
             operation.name == "stablehlo.gather" and math.prod(operation.operands[1].type.shape[:-1]) == 1
@@ -58,15 +58,21 @@ def may_be_written_unaligned(value: Any) -> bool:
             if user.name in ("stablehlo.concatenate", "stablehlo.pad") or _may_vanish(user, value):
                 yield from user.results
 
-    return any(_lands_unaligned(use) for found in _reachable(value, later) for use in found.uses)
+    return any(_lands_unaligned(use) for found in reachable(value, later) for use in found.uses)
 
 
-def keep_apart(operation: Any, position: int) -> None:
-    """Has IREE finish an operand in a buffer of its own, and fold nothing of it into the operation."""
-    operand = operation.operands[position]
+def keep_apart(operation: Any, *positions: int) -> None:
+    """Has IREE finish these operands first, and fold nothing of them into the operation."""
+    operands = [operation.operands[at] for at in positions]
     with ir.InsertionPoint(operation):
-        barrier = ir.Operation.create("stablehlo.optimization_barrier", [operand.type], [operand])
-    operation.operands[position] = barrier.result
+        barrier = ir.Operation.create("stablehlo.optimization_barrier", [v.type for v in operands], operands)
+    for at, result in zip(positions, barrier.results, strict=True):
+        operation.operands[at] = result
+
+
+def opaque(value: Any) -> Any:
+    """IREE can't see through this, so the value gets a buffer of its own."""
+    return ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
 
 
 def _lands_unaligned(use: Any) -> bool:
@@ -85,7 +91,7 @@ def _offset(array: Any, start: Iterable[int]) -> int:
     return int(itemsize * sum(at * math.prod(shape[axis + 1 :]) for axis, at in enumerate(start)))
 
 
-def _reachable(start: Any, neighbours: Callable[[Any], Iterable[Any]]) -> set[Any]:
+def reachable(start: Any, neighbours: Callable[[Any], Iterable[Any]]) -> set[Any]:
     found, pending = {start}, [start]
     while pending:
         new = set(neighbours(pending.pop())) - found
@@ -98,7 +104,7 @@ def _may_vanish(operation: Any, operand: Any) -> bool:
     """Whether IREE may fold the operation away, and leave this operand's buffer as its result."""
     if operation.name in _WITH_AN_IDENTITY:
         left, right = operation.operands
-        return left == right or _is_constant(right if left == operand else left)
+        return left == right or is_constant(right if left == operand else left)
     return operation.name in ("stablehlo.bitcast_convert", "stablehlo.convert") or (
         operation.name in _REARRANGING
         and operation.results[0].type.element_type == operand.type.element_type
@@ -106,8 +112,8 @@ def _may_vanish(operation: Any, operand: Any) -> bool:
     )
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     operation = producer(value)
     if operation is not None and operation.name in _REARRANGING:
-        return all(map(_is_constant, operation.operands))
+        return all(map(is_constant, operation.operands))
     return operation is not None and operation.name == "stablehlo.constant"

@@ -9,7 +9,7 @@ from jax import lax
 
 import user_edges
 from conftest import require_device
-from quiree.compiler import cache, linking, lowering
+from quiree.compiler import cache, linking, lowering, overwrites
 from quiree.runtime.devices import open_device
 from quiree.runtime.dtypes import BF16, F32, FP8, I32, U8, U32
 from quiree.runtime.errors import CompileError
@@ -18,7 +18,7 @@ from user_code import Case, build, problems
 from user_edges import counting, exact
 from user_functions import corpus
 
-MEMORY, NUMBERS = user_edges.memory(), user_edges.numbers()
+MEMORY, NUMBERS, OVERWRITES = user_edges.memory(), user_edges.numbers(), user_edges.overwrites()
 ENGINE = corpus(BF16)
 X, NINE = counting(5, 6), np.array([9], I32)
 
@@ -29,6 +29,7 @@ WRONG_ON_CPU = {
     "narrow_start": exact(lambda x, i: lax.dynamic_slice_in_dim(x, i[0], 2), X, np.array([-6], np.int8)),
     "argument_overwritten": MEMORY["kept_slice"],
     "overlapping_copy": MEMORY["kept_shifted"],
+    **{name: OVERWRITES[name] for name in ("read_across_a_wait", "after_a_branch", "in_every_round")},
     "top_k": exact(lambda x: lax.top_k(x, 3), np.array([[1, -np.inf, -np.inf, np.nan]], F32)),
     "narrow_running_sum": Case(jnp.cumsum, [(np.ones(999, BF16),)]),
     "narrow_dot": ENGINE["dot"],
@@ -50,6 +51,7 @@ UNCOMPILED = {
         "cpu",
         exact(lambda x: jnp.pad(x, 1, constant_values=jnp.sqrt(BF16.type(4))), X.astype(BF16)),
     ),
+    "carried_twice": ("cpu", OVERWRITES["carried_twice"]),
     "empty_dot": ("cpu", exact(lambda x: x.T @ x, X[:0])),
     "fp8_arithmetic": ("cpu", exact(jnp.abs, X.astype(FP8))),
     "approximate_top_k": ("cpu", NUMBERS["approximate_top_k"]),
@@ -65,6 +67,7 @@ UNCOMPILED = {
 def _without_workarounds(monkeypatch):
     monkeypatch.setattr(cache, "source_version", lambda: "IREE alone")
     monkeypatch.setattr(lowering, "repair", lambda *arguments: None)
+    monkeypatch.setattr(overwrites, "_writers", lambda function: [])
     for name in ("_keep_arguments_intact", "_copy_before_overwriting"):
         monkeypatch.setattr(linking, name, lambda *arguments: None)
 

@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import quiree
+import random_updates
 import user_edges
 from harness import assert_parity
 from quiree.compiler import entries
@@ -62,6 +63,12 @@ def variant_of(target):
 def test_edges(target, group):
     cases = share(edges(group), target, 2) | {name: edges(group)[name] for name in ALWAYS[group]}
     assert problems(cases, variant_of(target)) == {}
+
+
+def test_an_update_is_seen_only_by_what_follows_it(target):
+    first = 100 * TARGETS.index(target)
+    drawn = random_updates.cases(range(first, first + (50 if FULL else 6)))
+    assert problems(edges("overwrites") | drawn, variant_of(target)) == {}
 
 
 def test_what_engine_authors_write(target):

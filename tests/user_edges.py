@@ -247,6 +247,53 @@ def memory():
     }
 
 
+def overwrites():
+    """Each updates an array whose buffer IREE would share with a step that needs the old contents."""
+    x, i, rows, add = counting(8, 64), np.array([1, 4], I32), counting(2, 64) * 10, ops.residual_add
+
+    def rounds(i, step, *start):
+        return lax.fori_loop(0, i[1], lambda k, carried: step(k, *carried), start)
+
+    def either(i, x):
+        return lax.cond(i[0] > 0, lambda: x, lambda: x * 2)
+
+    def in_every_round(x, i):
+        return rounds(i, lambda k, total: (total + x.at[k].set(0),), jnp.ones_like(x))
+
+    def appended(keys, values):
+        return ops.kv_cache_append(keys[None], values[None], rows[None], -rows[None], 1)
+
+    functions = {
+        "read_beside_other_work": lambda x, i: (
+            add(t := add(x, x), x),
+            add(t.at[3:5].set(rows), add(x, -x[::-1])),
+        ),
+        "read_across_a_wait": lambda x, i: (
+            add(t := add(x, x), x)
+            + lax.dynamic_slice_in_dim(new := t.at[i].set(rows), new[1, 0].astype(I32) % 3, 1)
+        ),
+        "one_cache_twice": lambda x, i: appended(x, x),
+        "equal_caches": lambda x, i: (appended(x + 1, x + 1), appended(x * 0, jnp.zeros_like(x))),
+        "zero_caches": lambda x, i: appended(jnp.zeros_like(x), jnp.zeros_like(x)),
+        "after_a_barrier": lambda x, i: lax.optimization_barrier(x).at[i].add(rows),
+        "beside_a_barrier": lambda x, i: (lax.optimization_barrier(t := add(x, x)), t.at[i].add(rows)),
+        "checkpointed": lambda x, i: jax.grad(jax.checkpoint(lambda y: (y.at[i].add(rows) ** 2).sum()))(x),
+        "after_a_branch": lambda x, i: either(i, x).at[i].add(rows),
+        "beside_a_branch": lambda x, i: (either(i, t := add(x, x)), t.at[i].add(rows)),
+        "after_no_rounds": lambda x, i: rounds(i * 0, lambda k, c: (c * 2,), x)[0].at[i].add(rows),
+        "in_every_round": lambda x, i: in_every_round(add(x, x), i),
+        "carried_twice": lambda x, i: rounds(
+            i, lambda k, a, b: (t := add(a.at[k].set(0), b.at[k + 1].add(5)), t), x + 1, x + 2
+        ),
+        "carried_constant": lambda x, i: rounds(i, lambda k, a, b: (a * 0, a.at[k].set(1) + b), x + 1, x),
+    }
+    return {name: exact(function, x, i) for name, function in functions.items()} | {
+        "donated_and_updated_again": exact(
+            lambda x, i: ((new := x.at[i].set(rows)).reshape(-1).at[i].add(3), new, new), x, i, donate=[0]
+        )
+    }
+
+
 def _around_ties():
     """Every f32 that is next to a bf16, f16 or fp8 value, or to the tie between two."""
     high = np.arange(65536, dtype=U32) << 16

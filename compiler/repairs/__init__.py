@@ -1,8 +1,17 @@
 """Rewrites the StableHLO operations that IREE gets silently wrong, or can't compile for a variant."""
 
 from quiree.compiler.linking import CONTROL_FLOW
-from quiree.compiler.repairs import arithmetic, casts, folds, gathers, layouts, products, scatters, sorts
-from quiree.compiler.repairs.overlaps import copy_what_may_be_overwritten
+from quiree.compiler.repairs import (
+    arithmetic,
+    casts,
+    folds,
+    gathers,
+    layouts,
+    loops,
+    products,
+    scatters,
+    sorts,
+)
 from quiree.compiler.repairs.refusals import refuse_what_would_be_wrong
 from quiree.compiler.stablehlo import Editor
 from quiree.targets.variant import Variant
@@ -17,6 +26,7 @@ _REPAIRS = (
     *arithmetic.REPAIRS,
     *casts.REPAIRS,
     *layouts.REPAIRS,
+    *loops.REPAIRS,
 )
 
 
@@ -33,4 +43,3 @@ def repair(editor: Editor, variant: Variant) -> None:
                 rewrite(editor, operation, variant.backend)
             editor.inline()
             present = {operation.name for operation in editor.operations()}
-    copy_what_may_be_overwritten(editor, variant.backend)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quiree.compiler.repairs.rewriting import scalar_constant, suit_kernels
-from quiree.compiler.stablehlo import producer
+from quiree.compiler.stablehlo import producer, terminator_of
 from quiree.runtime.dtypes import BOOL, F32, I32, U32, DType, HostArray, is_float
 from quiree.targets import builder as b
 
@@ -84,7 +84,7 @@ def body_of(operation: Any) -> Body | None:
     """A formula for each result of the operation's region, if a kernel can compute them all."""
     block = operation.regions[0].blocks[0]
     try:
-        return tuple(_formula(value, block) for value in block.operations[len(block.operations) - 1].operands)
+        return tuple(_formula(value, block) for value in terminator_of(block).operands)
     except NotImplementedError:
         return None
 

@@ -1,0 +1,138 @@
+"""Lets IREE write an array in place only where nothing else can see the write.
+
+IREE writes in place at an array's last use, and then reorders work by what each step is computed from, so
+an earlier read may come after the write. It also overlooks that two values can be one buffer. This runs
+once IREE has merged equal values, which makes more of both.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from iree.compiler import ir
+
+from quiree.compiler.stablehlo import operations_in, producer, terminator_of
+from quiree.compiler.windows import opaque, reachable
+from quiree.targets.builder.launch import mlir_context
+
+# The usual text does not say which of two equal operands is the one that is updated.
+EXACT_TEXT = "--mlir-print-op-generic"
+
+_LOOPS = ("scf.while", "scf.for")
+_TARGETS = {"flow.tensor.update": [0], "flow.tensor.store": [1]}
+# Their results may be their operands' own buffers.
+_RENAMING = ("flow.tensor.reshape", "flow.tensor.bitcast", "util.optimization_barrier")
+_SHARING = (*_RENAMING, "flow.tensor.clone", "flow.tensor.slice")
+# IREE makes or copies these anew for each step that writes one.
+_REMADE = ("flow.tensor.splat", "flow.tensor.empty", "arith.constant", "util.global.load")
+_OWNING = ("flow.dispatch", "hal.tensor.import", *_TARGETS, *_REMADE)
+# Any other step, such as a loop or a `select`, may pass an operand's buffer on to later ones.
+_READING = ("flow.dispatch", "flow.tensor.load", *_TARGETS, *_SHARING)
+
+
+def made_safe(text: str) -> str:
+    """Takes and gives a module in IREE's `flow` phase."""
+    with mlir_context(), ir.Location.unknown():
+        module = ir.Module.parse(text)
+        for function in operations_in(module.operation, "util.func", "util.initializer"):
+            writers = _writers(function)
+            loops = [loop for loop in operations_in(function, *_LOOPS) if _writers(loop)]
+            for writer in writers:
+                _guard_writes(writer)
+            for loop in loops:
+                for handover in (loop, *(terminator_of(region.blocks[0]) for region in loop.regions)):
+                    _guard_carried(handover)
+        return str(module.operation.get_asm(assume_verified=True))
+
+
+def without_idle_copies(text: str) -> str:
+    """Of a module in the `stream` phase. IREE may copy a donated array onto itself, and then refuse to."""
+    return re.sub(r" +stream\.cmd\.copy (%\w+\[%\w+\]), \1,.*\n", "", text)
+
+
+def _writers(root: Any) -> list[Any]:
+    return [o for o in operations_in(root, "flow.dispatch", *_TARGETS) if _written(o)]
+
+
+def _written(operation: Any) -> list[int]:
+    """The positions of the operands that it updates."""
+    if operation.name in _TARGETS:
+        return _TARGETS[operation.name]
+    if "tied_operands" not in operation.attributes:
+        return []
+    workload = operation.attributes["operandSegmentSizes"][0]
+    return [workload + at.value for at in operation.attributes["tied_operands"] if at.value >= 0]
+
+
+def _guard_writes(writer: Any) -> None:
+    for at in _written(writer):
+        value = writer.operands[at]
+        is_remade = _maker(value) in _REMADE and _block_of(value) == writer.block
+        if _is_given_twice(writer, at):
+            writer.operands[at] = _copy(value, writer)
+        elif not (is_remade or _is_returned(value) or _is_private(value, writer)):
+            _outlive(value)
+
+
+def _guard_carried(handover: Any) -> None:
+    """A loop's next round may update what it is handed."""
+    for at, value in enumerate(list(handover.operands)):
+        is_array = isinstance(value.type, ir.RankedTensorType)
+        if is_array and (_is_given_twice(handover, at) or not _is_private(value, handover)):
+            handover.operands[at] = _copy(value, handover)
+
+
+def _is_given_twice(operation: Any, at: int) -> bool:
+    origins = [_origin(operand, _RENAMING) for operand in operation.operands]
+    return origins.count(origins[at]) > 1
+
+
+def _is_returned(value: Any) -> bool:
+    """Then it outlives its updates already."""
+    return any(use.owner.operation.name == "hal.tensor.alias" for use in value.uses)
+
+
+def _is_private(value: Any, writer: Any) -> bool:
+    """Whether the writer is computed from every other step that reads the value's buffer."""
+    origin = _origin(value, _SHARING)
+    if _block_of(origin) != writer.block or _maker(origin) not in (None, *_OWNING):
+        return False
+
+    def shared(value: Any) -> Iterator[Any]:
+        return (r for use in value.uses if use.owner.operation.name in _SHARING for r in use.owner.results)
+
+    readers = {use.owner.operation for same in reachable(origin, shared) for use in same.uses} - {writer}
+    if any(reader.name not in _READING for reader in readers):
+        return False
+    return not readers or readers <= reachable(writer, lambda o: filter(None, map(producer, o.operands)))
+
+
+def _origin(value: Any, through: tuple[str, ...]) -> Any:
+    while _maker(value) in through:
+        value = value.owner.operands[value.result_number]
+    return value
+
+
+def _maker(value: Any) -> str | None:
+    operation = producer(value)
+    return None if operation is None else operation.name
+
+
+def _block_of(value: Any) -> Any:
+    operation = producer(value)
+    return value.owner if operation is None else operation.block
+
+
+def _outlive(value: Any) -> None:
+    """With one more use at the end, IREE copies the value before any step writes it."""
+    with ir.InsertionPoint(terminator_of(_block_of(value))):
+        opaque(value)
+
+
+def _copy(value: Any, before: Any) -> Any:
+    """One that IREE neither drops nor merges with another."""
+    with ir.InsertionPoint(before):
+        source = opaque(value)
+        copy = ir.Operation.create("flow.tensor.clone", [value.type], [source]).result
+    _outlive(source)
+    return copy
