@@ -88,11 +88,7 @@ class Workgroup:
         if operand[0] == "%" or operand in self.registers:
             bits = self.registers.get(operand, np.full(len(self.thread), 2**64 - 1, np.uint64))
         else:
-            number = (
-                0
-                if operand == "global_smem"
-                else int(operand.replace("0f", "0x", operand[0] == "0").rstrip("U"), 0)
-            )
+            number = 0 if operand == "global_smem" else int(re.sub("^0f", "0x", operand).rstrip("U"), 0)
             bits = np.full(len(self.thread), number % 2**64, np.uint64)
         return bits.astype(f"u{dtype.itemsize}").view(dtype)
 

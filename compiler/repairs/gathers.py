@@ -48,8 +48,8 @@ def _widen_starts(editor: Editor, operation: Any, backend: Backend) -> None:
 
 
 def _copy_window(editor: Editor, operation: Any, backend: Backend) -> None:
-    """On the CPU, IREE can't look elements up in a slice that has gaps between them."""
-    if backend == "cpu" and may_be_window(operation.operands[0]):
+    """IREE's LLVM back ends can't look elements up in a slice that has gaps between them."""
+    if backend != "spirv" and may_be_window(operation.operands[0]):
         keep_apart(operation, 0)
 
 
