@@ -17,7 +17,7 @@ def bytes_of(*values: Any) -> int:
 
 def part_of(value: Any, rows: int) -> int:
     """The bytes in so many items of the first axis."""
-    return bytes_of(value) // int(trees.leaves(value)[0].shape[0]) * int(rows)
+    return sum(leaf.nbytes // int(leaf.shape[0]) for leaf in trees.leaves(value)) * int(rows)
 
 
 def reads_all(*operands: Any, **options: Any) -> Work:

@@ -89,8 +89,16 @@ def test_the_callers_jax_settings_change_no_float(case):
     assert all(result.dtype.itemsize <= 4 for result in jaxpr.out_avals)
 
 
+EXTRA_CASES = list(small_extra_cases())
+
+
+def test_the_work_of_every_extra_case_can_be_counted():
+    for (case,) in (extra.values for extra in EXTRA_CASES):
+        assert case.op.work(*case.arrays, **case.options).bytes >= 0
+
+
 @slow
-@pytest.mark.parametrize("case", list(small_extra_cases()))
+@pytest.mark.parametrize("case", EXTRA_CASES)
 def test_small_extra_case_matches_its_reference(case):
     assert_right(case, compiler_options=QUICK_COMPILE)
 
