@@ -29,6 +29,9 @@ _OWNING = ("flow.dispatch", "hal.tensor.import", *_TARGETS, *_REMADE)
 # Any other step, such as a loop or a `select`, may pass an operand's buffer on to later ones.
 _READING = ("flow.dispatch", "flow.tensor.load", *_TARGETS, *_SHARING)
 
+_COPY_ONTO_ITSELF = re.compile(r" +stream\.cmd\.copy (%\w+\[%\w+\]), \1,.*\n")
+_EARLY_FREE = re.compile(r"stream\.resource\.dealloca origin (?:.*\bawait\((%[\w#]+)\))?.*")
+
 
 def made_safe(text: str) -> str:
     """Takes and gives a module in IREE's `flow` phase."""
@@ -37,6 +40,8 @@ def made_safe(text: str) -> str:
         for function in operations_in(module.operation, "util.func", "util.initializer"):
             writers = _writers(function)
             loops = [loop for loop in operations_in(function, *_LOOPS) if _writers(loop)]
+            for update in operations_in(function, "flow.tensor.update"):
+                _guard_piece(update)
             for writer in writers:
                 _guard_writes(writer)
             for loop in loops:
@@ -45,9 +50,18 @@ def made_safe(text: str) -> str:
         return str(module.operation.get_asm(assume_verified=True))
 
 
-def without_idle_copies(text: str) -> str:
-    """Of a module in the `stream` phase. IREE may copy a donated array onto itself, and then refuse to."""
-    return re.sub(r" +stream\.cmd\.copy (%\w+\[%\w+\]), \1,.*\n", "", text)
+def without_failing_steps(text: str) -> str:
+    """Takes and gives a module in IREE's `stream` phase.
+
+    IREE may copy a donated array onto itself, and free twice what a loop carried under two names. Such an
+    array is still freed with its last reference.
+    """
+
+    def only_waiting(free: re.Match[str]) -> str:
+        step = f"join max({free[1]})" if free[1] else "immediate"
+        return f"stream.timepoint.{step} => !stream.timepoint"
+
+    return _EARLY_FREE.sub(only_waiting, _COPY_ONTO_ITSELF.sub("", text))
 
 
 def _writers(root: Any) -> list[Any]:
@@ -72,6 +86,13 @@ def _guard_writes(writer: Any) -> None:
             writer.operands[at] = _copy(value, writer)
         elif not (is_remade or _is_returned(value) or _is_private(value, writer)):
             _outlive(value)
+
+
+def _guard_piece(update: Any) -> None:
+    """IREE has the step that makes the piece write it into the array, even while that step reads the array."""
+    array, piece = (_origin(update.operands[at], _SHARING) for at in (0, -1))
+    if _maker(piece) == "flow.dispatch" and array in [_origin(v, _SHARING) for v in piece.owner.operands]:
+        _outlive(piece)
 
 
 def _guard_carried(handover: Any) -> None:
@@ -130,7 +151,7 @@ def _outlive(value: Any) -> None:
 
 
 def _copy(value: Any, before: Any) -> Any:
-    """One that IREE neither drops nor merges with another."""
+    """One that IREE merges with no other, and keeps if anything writes it."""
     with ir.InsertionPoint(before):
         source = opaque(value)
         copy = ir.Operation.create("flow.tensor.clone", [value.type], [source]).result

@@ -6,7 +6,7 @@ from pathlib import Path
 from quiree.compiler.fences import TAKE_FENCES, is_straight, without_last_uses
 from quiree.compiler.iree_compile import compile_mlir
 from quiree.compiler.matrix_shaders import made_valid, uses_matrices
-from quiree.compiler.overwrites import EXACT_TEXT, made_safe, without_idle_copies
+from quiree.compiler.overwrites import EXACT_TEXT, made_safe, without_failing_steps
 from quiree.compiler.recorders import with_recorders
 from quiree.compiler.submissions import one_at_a_time
 from quiree.targets.variant import Variant
@@ -38,7 +38,7 @@ def compile_module(text: str, variant: Variant, stages: Path | None = None) -> b
     functions = _KERNEL.sub(hollow, text)
     fences = [TAKE_FENCES] if variant.takes_fences and is_straight(functions) else []
     merged = made_safe(run(functions, *fences, "--compile-to=flow", EXACT_TEXT).decode())
-    scheduled = without_idle_copies(
+    scheduled = without_failing_steps(
         run(merged, *fences, "--compile-from=flow", "--compile-to=stream").decode()
     )
     if fences:

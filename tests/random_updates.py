@@ -43,6 +43,8 @@ _STEPS = [
     lambda x, y, i: x.reshape(-1).at[i].add(3).reshape(SHAPE),
     lambda x, y, i: lax.dynamic_update_slice(x, y[:2], (3, 0)),
     lambda x, y, i: lax.dynamic_update_slice(x, y[1:3] + 1, (_computed_row(y), 0)),
+    lambda x, y, i: lax.dynamic_update_slice(x, x[:-1] - x[1:] + y[1:], (1, 0)),
+    lambda x, y, i: lax.dynamic_update_slice(x, x[i[::-1]], (1, 0)),
     lambda x, y, i: x + lax.dynamic_slice_in_dim(y, _computed_row(y), 1),
     lambda x, y, i: jnp.concatenate([x[2:], y[:2]]),
     lambda x, y, i: jnp.pad(x[1:].at[i].add(1), ((1, 0), (0, 0))),

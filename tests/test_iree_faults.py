@@ -29,7 +29,10 @@ WRONG_ON_CPU = {
     "narrow_start": exact(lambda x, i: lax.dynamic_slice_in_dim(x, i[0], 2), X, np.array([-6], np.int8)),
     "argument_overwritten": MEMORY["kept_slice"],
     "overlapping_copy": MEMORY["kept_shifted"],
-    **{name: OVERWRITES[name] for name in ("read_across_a_wait", "after_a_branch", "in_every_round")},
+    **{
+        name: OVERWRITES[name]
+        for name in ("read_across_a_wait", "after_a_branch", "in_every_round", "from_itself")
+    },
     "top_k": exact(lambda x: lax.top_k(x, 3), np.array([[1, -np.inf, -np.inf, np.nan]], F32)),
     "narrow_running_sum": Case(jnp.cumsum, [(np.ones(999, BF16),)]),
     "narrow_dot": ENGINE["dot"],
@@ -67,7 +70,7 @@ UNCOMPILED = {
 def _without_workarounds(monkeypatch):
     monkeypatch.setattr(cache, "source_version", lambda: "IREE alone")
     monkeypatch.setattr(lowering, "repair", lambda *arguments: None)
-    monkeypatch.setattr(overwrites, "_writers", lambda function: [])
+    monkeypatch.setattr(overwrites, "operations_in", lambda *arguments: [])
     for name in ("_keep_arguments_intact", "_copy_before_overwriting"):
         monkeypatch.setattr(linking, name, lambda *arguments: None)
 

@@ -272,6 +272,10 @@ def overwrites():
             add(t := add(x, x), x)
             + lax.dynamic_slice_in_dim(new := t.at[i].set(rows), new[1, 0].astype(I32) % 3, 1)
         ),
+        "from_itself": lambda x, i: lax.dynamic_update_slice(t := add(x, x), t[:-1] + t[1:], (1, 0)),
+        "scanned_twice": lambda x, i: lax.scan(
+            lambda c, row: ((h := c[0] * 2 + row, h), h), (x[0] * 0, x[0] * 0), x
+        ),
         "one_cache_twice": lambda x, i: appended(x, x),
         "equal_caches": lambda x, i: (appended(x + 1, x + 1), appended(x * 0, jnp.zeros_like(x))),
         "zero_caches": lambda x, i: appended(jnp.zeros_like(x), jnp.zeros_like(x)),
