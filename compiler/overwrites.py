@@ -18,7 +18,6 @@ from quiree.targets.builder.launch import mlir_context
 # The usual text does not say which of two equal operands is the one that is updated.
 EXACT_TEXT = "--mlir-print-op-generic"
 
-_LOOPS = ("scf.while", "scf.for")
 _TARGETS = {"flow.tensor.update": [0], "flow.tensor.store": [1]}
 # Their results may be their operands' own buffers.
 _RENAMING = ("flow.tensor.reshape", "flow.tensor.bitcast", "util.optimization_barrier")
@@ -38,15 +37,13 @@ def made_safe(text: str) -> str:
     with mlir_context(), ir.Location.unknown():
         module = ir.Module.parse(text)
         for function in operations_in(module.operation, "util.func", "util.initializer"):
-            writers = _writers(function)
-            loops = [loop for loop in operations_in(function, *_LOOPS) if _writers(loop)]
             for update in operations_in(function, "flow.tensor.update"):
                 _guard_piece(update)
-            for writer in writers:
+            for writer in operations_in(function, "flow.dispatch", *_TARGETS):
                 _guard_writes(writer)
-            for loop in loops:
+            for loop in operations_in(function, "scf.while", "scf.for"):
                 for handover in (loop, *(terminator_of(region.blocks[0]) for region in loop.regions)):
-                    _guard_carried(handover)
+                    _finish_carried(handover)
         return str(module.operation.get_asm(assume_verified=True))
 
 
@@ -62,10 +59,6 @@ def without_failing_steps(text: str) -> str:
         return f"stream.timepoint.{step} => !stream.timepoint"
 
     return _EARLY_FREE.sub(only_waiting, _COPY_ONTO_ITSELF.sub("", text))
-
-
-def _writers(root: Any) -> list[Any]:
-    return [o for o in operations_in(root, "flow.dispatch", *_TARGETS) if _written(o)]
 
 
 def _written(operation: Any) -> list[int]:
@@ -89,18 +82,18 @@ def _guard_writes(writer: Any) -> None:
 
 
 def _guard_piece(update: Any) -> None:
-    """IREE has the step that makes the piece write it into the array, even while that step reads the array."""
+    """IREE has the step that makes the piece write it into the array, even as it reads the array."""
     array, piece = (_origin(update.operands[at], _SHARING) for at in (0, -1))
     if _maker(piece) == "flow.dispatch" and array in [_origin(v, _SHARING) for v in piece.owner.operands]:
         _outlive(piece)
 
 
-def _guard_carried(handover: Any) -> None:
-    """A loop's next round may update what it is handed."""
-    for at, value in enumerate(list(handover.operands)):
-        is_array = isinstance(value.type, ir.RankedTensorType)
-        if is_array and (_is_given_twice(handover, at) or not _is_private(value, handover)):
-            handover.operands[at] = _copy(value, handover)
+def _finish_carried(handover: Any) -> None:
+    """Where a barrier or a `select` takes a carried array, IREE does not wait for the step that makes it."""
+    with ir.InsertionPoint(handover):
+        for at, value in enumerate(list(handover.operands)):
+            if isinstance(value.type, ir.RankedTensorType):
+                handover.operands[at] = opaque(value)
 
 
 def _is_given_twice(operation: Any, at: int) -> bool:
@@ -116,7 +109,7 @@ def _is_returned(value: Any) -> bool:
 def _is_private(value: Any, writer: Any) -> bool:
     """Whether the writer is computed from every other step that reads the value's buffer."""
     origin = _origin(value, _SHARING)
-    if _block_of(origin) != writer.block or _maker(origin) not in (None, *_OWNING):
+    if _block_of(origin) != writer.block or _maker(origin) not in _OWNING:
         return False
 
     def shared(value: Any) -> Iterator[Any]:

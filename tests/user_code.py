@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quiree.runtime import trees
+from quiree.runtime import cores, trees
 from quiree.runtime.bundle import IREE_VERSION
 from quiree.runtime.compare import Answer, compare
 from quiree.runtime.devices import open_device
@@ -130,12 +130,15 @@ def _main():
     manifest, vmfb, jobs = pickle.load(sys.stdin.buffer)
     (build,) = manifest.builds
     module = Module(manifest, build, vmfb, open_device(build.target))
+    # The CPU's workers take submissions in any order that their fences allow.
+    cores.Pacer._prefers_workers = lambda pacer: True
     for name, (calls, donate, answers) in jobs.items():
-        found = [
-            f"call {number}, {problem}"
-            for number, (call, wanted) in enumerate(zip(calls, answers, strict=True))
-            for problem in _check(module, name, call, donate, wanted)
-        ]
+        found = []
+        for cores._ALWAYS_INLINE in (np.inf, 0) if build.target == "cpu" else (0,):
+            for number, (call, wanted) in enumerate(zip(calls, answers, strict=True)):
+                found += (
+                    f"call {number}, {problem}" for problem in _check(module, name, call, donate, wanted)
+                )
         print(name, "; ".join(found[:8]), flush=True)
 
 
