@@ -5,7 +5,6 @@ an earlier read may come after the write. It also overlooks that two values can 
 once IREE has merged equal values, which makes more of both.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,9 +27,6 @@ _OWNING = ("flow.dispatch", "hal.tensor.import", *_TARGETS, *_REMADE)
 # Any other step, such as a loop or a `select`, may pass an operand's buffer on to later ones.
 _READING = ("flow.dispatch", "flow.tensor.load", *_TARGETS, *_SHARING)
 
-_COPY_ONTO_ITSELF = re.compile(r" +stream\.cmd\.copy (%\w+\[%\w+\]), \1,.*\n")
-_EARLY_FREE = re.compile(r"stream\.resource\.dealloca origin (?:.*\bawait\((%[\w#]+)\))?.*")
-
 
 def made_safe(text: str) -> str:
     """Takes and gives a module in IREE's `flow` phase."""
@@ -45,20 +41,6 @@ def made_safe(text: str) -> str:
                 for handover in (loop, *(terminator_of(region.blocks[0]) for region in loop.regions)):
                     _finish_carried(handover)
         return str(module.operation.get_asm(assume_verified=True))
-
-
-def without_failing_steps(text: str) -> str:
-    """Takes and gives a module in IREE's `stream` phase.
-
-    IREE may copy a donated array onto itself, and free twice what a loop carried under two names. Such an
-    array is still freed with its last reference.
-    """
-
-    def only_waiting(free: re.Match[str]) -> str:
-        step = f"join max({free[1]})" if free[1] else "immediate"
-        return f"stream.timepoint.{step} => !stream.timepoint"
-
-    return _EARLY_FREE.sub(only_waiting, _COPY_ONTO_ITSELF.sub("", text))
 
 
 def _written(operation: Any) -> list[int]:

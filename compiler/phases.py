@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+from quiree.compiler.failing_steps import without_failing_steps
 from quiree.compiler.fences import TAKE_FENCES, is_straight, without_last_uses
 from quiree.compiler.iree_compile import compile_mlir
 from quiree.compiler.matrix_shaders import made_valid, uses_matrices
-from quiree.compiler.overwrites import EXACT_TEXT, made_safe, without_failing_steps
+from quiree.compiler.overwrites import EXACT_TEXT, made_safe
 from quiree.compiler.recorders import with_recorders
 from quiree.compiler.submissions import one_at_a_time
 from quiree.targets.variant import Variant

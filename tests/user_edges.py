@@ -250,6 +250,7 @@ def memory():
 def overwrites():
     """Each updates an array whose buffer IREE would share with a step that needs the old contents."""
     x, i, rows, add = counting(8, 64), np.array([1, 4], I32), counting(2, 64) * 10, ops.residual_add
+    hide = lax.optimization_barrier
 
     def rounds(i, step, *start):
         return lax.fori_loop(0, i[1], lambda k, carried: step(k, *carried), start)
@@ -279,8 +280,8 @@ def overwrites():
         "one_cache_twice": lambda x, i: appended(x, x),
         "equal_caches": lambda x, i: (appended(x + 1, x + 1), appended(x * 0, jnp.zeros_like(x))),
         "zero_caches": lambda x, i: appended(jnp.zeros_like(x), jnp.zeros_like(x)),
-        "after_a_barrier": lambda x, i: lax.optimization_barrier(x).at[i].add(rows),
-        "beside_a_barrier": lambda x, i: (lax.optimization_barrier(t := add(x, x)), t.at[i].add(rows)),
+        "after_a_barrier": lambda x, i: hide(x).at[i].add(rows),
+        "beside_a_barrier": lambda x, i: (hide(t := add(x, x)), t.at[i].add(rows)),
         "checkpointed": lambda x, i: jax.grad(jax.checkpoint(lambda y: (y.at[i].add(rows) ** 2).sum()))(x),
         "after_a_branch": lambda x, i: either(i, x).at[i].add(rows),
         "beside_a_branch": lambda x, i: (either(i, t := add(x, x)), t.at[i].add(rows)),
@@ -289,12 +290,24 @@ def overwrites():
         "carried_twice": lambda x, i: rounds(
             i, lambda k, a, b: (t := add(a.at[k].set(0), b.at[k + 1].add(5)), t), x + 1, x + 2
         ),
+        "carried_into_a_barrier": lambda x, i: lax.fori_loop(
+            0,
+            3,
+            lambda k, c: (hide(hide(c[0]) * 2 + 1) * 2, c[1] + hide(c[0])),
+            (lax.cond(i[0] > 1, lambda: x @ x.T @ x, lambda: x * 2), hide(x * 3)),
+        )[1],
         "carried_constant": lambda x, i: rounds(i, lambda k, a, b: (a * 0, a.at[k].set(1) + b), x + 1, x),
     }
     return {name: exact(function, x, i) for name, function in functions.items()} | {
+        "unsigned_and_carried": exact(
+            lambda x, i: (new := x.at[i].set(1), rounds(i, lambda k, c: (c + 1,), new)),
+            x.astype(U8),
+            i,
+            donate=[0],
+        ),
         "donated_and_updated_again": exact(
             lambda x, i: ((new := x.at[i].set(rows)).reshape(-1).at[i].add(3), new, new), x, i, donate=[0]
-        )
+        ),
     }
 
 
