@@ -71,7 +71,7 @@ def keep_apart(operation: Any, *positions: int) -> None:
 
 
 def opaque(value: Any) -> Any:
-    """IREE can't see through this, so the value gets a buffer of its own."""
+    """IREE can't see through this, so it finishes the value, in a whole buffer. It makes no copy."""
     return ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
 
 
