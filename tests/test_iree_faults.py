@@ -60,6 +60,7 @@ UNCOMPILED = {
     "approximate_top_k": ("cpu", NUMBERS["approximate_top_k"]),
     "reduction": ("vulkan", ENGINE["rms_norm"]),
     "matmul": ("vulkan", ENGINE["projection"]),
+    "unsigned_division": ("vulkan", exact(lambda x: x // 3, counting(8, 64, dtype=U32))),
     "integer_to_bf16": ("vulkan", exact(lambda x: x.astype(BF16), counting(8, 32, dtype=I32))),
     "cuda_matmul": ("cuda", ENGINE["prefill"]),
     "cuda_fp8": ("cuda", exact(lambda x: x.astype(FP8), X)),

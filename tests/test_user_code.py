@@ -65,6 +65,10 @@ def test_edges(target, group):
     assert problems(cases, variant_of(target)) == {}
 
 
+def test_integer_division(target):
+    assert problems(edges("divisions"), variant_of(target)) == {}
+
+
 def test_an_update_is_seen_only_by_what_follows_it(target):
     first = 100 * TARGETS.index(target)
     drawn = random_updates.cases(range(first, first + (50 if FULL else 6)))

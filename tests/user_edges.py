@@ -311,6 +311,21 @@ def overwrites():
     }
 
 
+def divisions():
+    """Every pair of each dtype's edges, in arrays that IREE splits into vectors."""
+
+    def divided(a, b):
+        return a // b, a % b, lax.div(a, b), lax.rem(a, b), (a & 15) // 3, (a & 127) % 9
+
+    cases = {}
+    for dtype in (I8, U8, U16, I32, U32):
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        edges = [0, 1, 2, 3, 7, 100, -1, -2, -7, low, low + 1, high, high - 1, high // 2, high // 2 + 1, 99]
+        pairs = np.meshgrid(*[np.tile(np.array(edges).astype(dtype), 2)] * 2)
+        cases[f"divided_{dtype}"] = exact(divided, *pairs)
+    return cases
+
+
 def _around_ties():
     """Every f32 that is next to a bf16, f16 or fp8 value, or to the tie between two."""
     high = np.arange(65536, dtype=U32) << 16

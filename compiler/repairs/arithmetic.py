@@ -17,7 +17,7 @@ from quiree.compiler.repairs.rewriting import (
     widen,
 )
 from quiree.compiler.stablehlo import Editor
-from quiree.runtime.dtypes import F32
+from quiree.runtime.dtypes import F32, I32
 from quiree.targets.builder import Backend
 
 _FLOAT_ARITHMETIC = named(
@@ -70,6 +70,21 @@ def _remainder(dividend: jax.Array, divisor: jax.Array) -> jax.Array:
     return dividend - lax.div(dividend, divisor) * divisor
 
 
+def _quotient(dividend: jax.Array, divisor: jax.Array) -> jax.Array:
+    """Under SPIR-V, IREE can't compile an unsigned division, or one that it can prove to be so."""
+    dtype = dividend.dtype
+    if dtype.kind == "i":
+        lowest = jnp.iinfo(dtype).min
+        quotient = jnp.where(divisor == lowest, dividend == lowest, -lax.div(dividend, -divisor))
+        return jnp.where(divisor == 0, -1, quotient).astype(dtype)
+    if dtype.itemsize < 4:
+        return _quotient(dividend.astype(I32), divisor.astype(I32)).astype(dtype)
+    # Half the dividend fits a signed integer, and leaves the quotient at most one short.
+    half = _quotient((dividend >> 1).astype(I32), divisor.astype(I32)).astype(dtype)
+    quotient = jnp.where(divisor.astype(I32) < 0, 0, half << 1)
+    return jnp.where(divisor == 0, ~divisor, quotient + (dividend - quotient * divisor >= divisor))
+
+
 def _in_f32(function: Any, *operands: jax.Array) -> Any:
     return function(*(operand.astype(F32) for operand in operands)).astype(operands[0].dtype)
 
@@ -82,9 +97,12 @@ def _float_repair(name: str, function: Any, *backends: Backend) -> Repair:
     return named(name), rewrite
 
 
-def _repair_remainder(editor: Editor, remainder: Any, backend: Backend) -> None:
-    if backend == "spirv" and element(remainder.result).startswith("i"):
-        substitute(editor, remainder, _remainder)
+def _integer_repair(name: str, function: Any) -> Repair:
+    def rewrite(editor: Editor, operation: Any, backend: Backend) -> None:
+        if backend == "spirv" and element(operation.result).startswith(("i", "ui")):
+            substitute(editor, operation, function)
+
+    return named(name), rewrite
 
 
 def _widen_fp8(editor: Editor, operation: Any, backend: Backend) -> None:
@@ -96,6 +114,7 @@ REPAIRS: list[Repair] = [
     _float_repair("sine", _sine, "cpu", "spirv"),
     _float_repair("cosine", _cosine, "cpu", "spirv"),
     _float_repair("log_plus_one", _log1p, "spirv"),
-    (named("remainder"), _repair_remainder),
+    _integer_repair("remainder", _remainder),
+    _integer_repair("divide", _quotient),
     (_FLOAT_ARITHMETIC, _widen_fp8),
 ]
