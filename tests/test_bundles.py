@@ -304,6 +304,7 @@ def test_results_outlive_their_modules_and_memory_stays_flat(saved, target):
         assert is_right(module)
 
     kept, resident = module.block(x, norm, weight), module.put(weight)
+    module.block.prepare(x, norm, resident)  # Starts the workers, as any slow call may.
     calls, loads, allowed = (100_000, 500, 1 << 20) if target == "cpu" else (200, 25, 16 << 20)
     grown = growth(lambda: module.block(x, norm, resident), calls), growth(reload, loads)
     del module

@@ -105,6 +105,8 @@ def test_running_out_of_memory_inside_a_call_is_an_error_that_passes(lines_of, t
 def test_what_iree_allocates_for_a_loop_is_freed(lines_of):
     program = """
     x, sizes = np.zeros(4, np.float32), []
+    # A slow call would start the workers later, and they take a megabyte once.
+    assert adds_one(looping.wide)
     for calls in (4_000, 20_000):
         for _ in range(calls):
             looping.small(x)
