@@ -2,13 +2,15 @@
 
 from random import Random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from quiree import ops
 from quiree.runtime.dtypes import F32, I32
-from user_edges import counting, exact
+from user_code import Case
+from user_edges import counting
 
 ROWS, WIDTH = SHAPE = 6, 16
 
@@ -78,11 +80,19 @@ def _run(seed, arrays, i, depth):
     return (pick(), pick()) if depth else (arrays[-1], pick(), pick())
 
 
-def cases(seeds):
+def _case(seed):
     x, y, i = counting(*SHAPE), (counting(*SHAPE) % 7 - 3).astype(F32), np.array([1, 3], I32)
-    return {
-        f"seed_{seed}": exact(
-            lambda x, y, i, seed=seed: _run(seed, [x, y], i, 0), x, y, i, donate=[0, 1][: seed % 3]
-        )
-        for seed in seeds
-    }
+
+    def function(x, y, i):
+        return _run(seed, [x, y], i, 0)
+
+    def step_by_step(*arguments):
+        """XLA's own CPU code gets some updates of an array from itself wrong."""
+        with jax.disable_jit():
+            return function(*map(jnp.asarray, arguments))
+
+    return Case(function, [(x, y, i)], [0, 1][: seed % 3], exact=True, reference=step_by_step)
+
+
+def cases(seeds):
+    return {f"seed_{seed}": _case(seed) for seed in seeds}
