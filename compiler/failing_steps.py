@@ -5,7 +5,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from quiree.compiler.stablehlo import operations_in, producer
+from quiree.compiler.stablehlo import operations_in, traced_back
 from quiree.targets.builder.launch import mlir_context
 
 _COPY = "stream.cmd.copy"
@@ -37,7 +37,4 @@ def _without_idle_copies(text: str) -> str:
 
 
 def _buffer_of(captured: Any) -> Any:
-    value = captured.owner.owner.operands[captured.arg_number]
-    while (maker := producer(value)) is not None and maker.name in _PASSING_ON:
-        value = maker.operands[value.result_number]
-    return value
+    return traced_back(captured.owner.owner.operands[captured.arg_number], _PASSING_ON)

@@ -5,7 +5,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from quiree.compiler.stablehlo import Editor, is_dispatch, producer, replace
+from quiree.compiler.stablehlo import Editor, is_dispatch, producer, replace, tied_operands
 from quiree.compiler.windows import keep_apart, may_be_window, may_be_written_unaligned, opaque
 from quiree.targets.variant import Variant
 
@@ -128,7 +128,7 @@ def _write_once(editor: Editor, result: int, storage: Any) -> bool:
         value = maker.operands[0]
     if not (maker and maker.name == "flow.dispatch" and _is_only_read_by_kernels(value)):
         return False
-    tied = _tied(maker)
+    tied = tied_operands(maker)
     if tied[0] >= 0 and tied[value.result_number - 1] >= 0 > tied[value.result_number]:
         # Operands are bound before the other results, so the first of those keeps its place.
         tied[value.result_number] = len(maker.operands)
@@ -146,10 +146,6 @@ def _write_once(editor: Editor, result: int, storage: Any) -> bool:
     return True
 
 
-def _tied(dispatch: Any) -> list[int]:
-    return [at.value for at in dispatch.attributes["tied_operands"]]
-
-
 def _is_only_read_by_kernels(value: Any) -> bool:
     """Anything else may update it in place, while IREE returns a copy that the caller never sees."""
     for use in value.uses:
@@ -160,7 +156,7 @@ def _is_only_read_by_kernels(value: Any) -> bool:
             if len(types) > 1 or not _is_only_read_by_kernels(user.result):
                 return False
         elif user.name == "flow.dispatch":
-            if use.operand_number in _tied(user):
+            if use.operand_number in tied_operands(user):
                 return False
         elif user.name != "func.return":
             return False

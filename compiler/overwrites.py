@@ -10,7 +10,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from quiree.compiler.stablehlo import operations_in, producer, terminator_of
+from quiree.compiler.stablehlo import operations_in, producer, terminator_of, tied_operands, traced_back
 from quiree.compiler.windows import opaque, reachable
 from quiree.targets.builder.launch import mlir_context
 
@@ -50,7 +50,7 @@ def _written(operation: Any) -> list[int]:
     if "tied_operands" not in operation.attributes:
         return []
     workload = operation.attributes["operandSegmentSizes"][0]
-    return [workload + at.value for at in operation.attributes["tied_operands"] if at.value >= 0]
+    return [workload + at for at in tied_operands(operation) if at >= 0]
 
 
 def _guard_writes(writer: Any) -> None:
@@ -65,8 +65,8 @@ def _guard_writes(writer: Any) -> None:
 
 def _guard_piece(update: Any) -> None:
     """IREE has the step that makes the piece write it into the array, even as it reads the array."""
-    array, piece = (_origin(update.operands[at], _SHARING) for at in (0, -1))
-    if _maker(piece) == "flow.dispatch" and array in [_origin(v, _SHARING) for v in piece.owner.operands]:
+    array, piece = (traced_back(update.operands[at], _SHARING) for at in (0, -1))
+    if _maker(piece) == "flow.dispatch" and array in [traced_back(v, _SHARING) for v in piece.owner.operands]:
         _outlive(piece)
 
 
@@ -79,7 +79,7 @@ def _finish_carried(handover: Any) -> None:
 
 
 def _is_given_twice(operation: Any, at: int) -> bool:
-    origins = [_origin(operand, _RENAMING) for operand in operation.operands]
+    origins = [traced_back(operand, _RENAMING) for operand in operation.operands]
     return origins.count(origins[at]) > 1
 
 
@@ -90,7 +90,7 @@ def _is_returned(value: Any) -> bool:
 
 def _is_private(value: Any, writer: Any) -> bool:
     """Whether the writer is computed from every other step that reads the value's buffer."""
-    origin = _origin(value, _SHARING)
+    origin = traced_back(value, _SHARING)
     if _block_of(origin) != writer.block or _maker(origin) not in _OWNING:
         return False
 
@@ -101,12 +101,6 @@ def _is_private(value: Any, writer: Any) -> bool:
     if any(reader.name not in _READING for reader in readers):
         return False
     return not readers or readers <= reachable(writer, lambda o: filter(None, map(producer, o.operands)))
-
-
-def _origin(value: Any, through: tuple[str, ...]) -> Any:
-    while _maker(value) in through:
-        value = value.owner.operands[value.result_number]
-    return value
 
 
 def _maker(value: Any) -> str | None:

@@ -54,6 +54,18 @@ def producer(value: Any) -> Any | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
+def traced_back(value: Any, through: Sequence[str]) -> Any:
+    """Follows a value back through these operations, each of whose results stands for one operand."""
+    while (operation := producer(value)) is not None and operation.name in through:
+        value = operation.operands[value.result_number]
+    return value
+
+
+def tied_operands(dispatch: Any) -> list[int]:
+    """For each result, the argument whose buffer it takes, or -1."""
+    return [at.value for at in dispatch.attributes["tied_operands"]]
+
+
 def terminator_of(block: Any) -> Any:
     return block.operations[len(block.operations) - 1].operation
 

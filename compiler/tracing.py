@@ -10,7 +10,7 @@ import jax
 
 from quiree.compiler import stablehlo
 from quiree.compiler.one_device import refuse_sharding
-from quiree.compiler.stablehlo import Editor, Use, producer
+from quiree.compiler.stablehlo import Editor, Use, producer, traced_back
 from quiree.runtime import trees
 from quiree.runtime.arguments import scalar_array
 from quiree.runtime.arrays import PackedWeight
@@ -169,9 +169,7 @@ def _find_guards(editor: Editor) -> tuple[Guard, ...]:
 
 
 def _before_reshapes(value: Any) -> Any:
-    while (operation := producer(value)) is not None and operation.name == "stablehlo.reshape":
-        value = operation.operands[0]
-    return value
+    return traced_back(value, ["stablehlo.reshape"])
 
 
 def _find_aliases(editor: Editor, parameters: Sequence[Parameter]) -> dict[int, int]:

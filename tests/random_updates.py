@@ -12,7 +12,8 @@ from quiree.runtime.dtypes import F32, I32
 from user_code import Case
 from user_edges import counting
 
-ROWS, WIDTH = SHAPE = 6, 16
+ROWS = 6
+SHAPE = ROWS, 16
 
 
 def _computed_row(x):

@@ -422,7 +422,9 @@ def test_a_prepared_call_guards_its_index_on_every_run(module):
         for value in range(3):
             change(value)
             expected = OPS["affine_linear"].reference(x, BANK, value)
-            assert_close(run(), expected)
+            result = run()
+            assert result.dtype == BF16
+            assert_close(result, expected)
         change(3)
         with pytest.raises(ValueError, match="expert: matrix_index is 3; expected 0 to 2"):
             run()
